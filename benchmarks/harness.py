@@ -1,0 +1,80 @@
+"""Timing, and the rows that benchmarks report."""
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+
+@dataclass
+class Row:
+    """One measurement of ours beside a peer's. Lower is better for both."""
+
+    case: str
+    size: int
+    ours: float
+    peer: str = ""
+    theirs: float | None = None
+    unit: str = "ms"
+    # The time that the hardware's limit allows, where that is known.
+    floor: float | None = None
+
+    @property
+    def ratio(self) -> float | None:
+        return self.ours / self.theirs if self.theirs else None
+
+
+def median_ms(
+    call: Callable[[], object],
+    device: str,
+    prepare: Callable[[], object] = lambda: None,
+    budget_s: float = 0.25,
+) -> float:
+    """The median wall time of whole calls, with the device idle before and after each.
+
+    `prepare` runs untimed before each call. After a warm-up, calls repeat 3 to 101 times, until
+    the budget is spent.
+    """
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    prepare()
+    call()
+    times: list[float] = []
+    deadline = time.perf_counter() + budget_s
+    while len(times) < 3 or (len(times) < 101 and time.perf_counter() < deadline):
+        prepare()
+        wait()
+        start = time.perf_counter()
+        call()
+        wait()
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times)
+
+
+def note_absent(what: str) -> None:
+    print(f"skipped: {what}", file=sys.stderr)
+
+
+def load_cloud(name: str) -> torch.Tensor | None:
+    """A real cloud from the reference data, or None where that is absent."""
+    folder = Path(os.environ.get("SPATIAL_HASH_DATA", Path(__file__).parents[2] / "shared/data"))
+    path = folder / "clouds" / f"{name}.npy"
+    if not path.exists():
+        note_absent(f"{name}, since SPATIAL_HASH_DATA does not hold it")
+        return None
+    return torch.from_numpy(np.load(path))
+
+
+def tile(cloud: torch.Tensor, count: int) -> torch.Tensor:
+    """`count` points: copies of the cloud side by side in x and y, each in its own point order."""
+    finite = cloud[cloud.isfinite().all(dim=1)]
+    pitch = (finite.amax(dim=0) - finite.amin(dim=0)).ceil() + 1
+    copy = torch.arange(-(-count // len(cloud)), device=cloud.device)
+    side = int(len(copy) ** 0.5) + 1
+    steps = torch.stack([copy % side, copy // side, torch.zeros_like(copy)], dim=1)
+    return (cloud + (steps * pitch)[:, None]).reshape(-1, 3)[:count].contiguous()

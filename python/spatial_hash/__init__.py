@@ -1,0 +1,8 @@
+"""Exact, deterministic hash maps and neighbour search for PyTorch, on CPU and CUDA.
+
+Importing the package registers its operators as ``torch.ops.spatial_hash``.
+"""
+
+from . import _library as _library
+
+__version__ = "0.1.0"

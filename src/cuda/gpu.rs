@@ -1,0 +1,136 @@
+//! One GPU: its context, and the modules loaded into it. All of it lasts as long as the process.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result, ensure};
+use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUstreamCaptureMode};
+use cudarc::driver::{result, sys};
+
+use super::nvrtc::{self, Target};
+use super::{Program, disk_cache};
+
+const OLDEST_ARCHITECTURE: u32 = 75;
+
+/// A driver handle.
+#[derive(Clone, Copy)]
+struct Handle<T>(T);
+// SAFETY: the driver lets any thread use a context, module or function, and these are never freed.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<T> {}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+type Variants = BTreeMap<Vec<u32>, &'static Module>;
+
+pub struct Gpu {
+    context: Handle<sys::CUcontext>,
+    target: Target,
+    pub multiprocessors: usize,
+    programs: Mutex<BTreeMap<&'static str, Variants>>,
+}
+
+impl Gpu {
+    pub fn get(index: usize) -> Result<&'static Self> {
+        static GPUS: Mutex<BTreeMap<usize, &Gpu>> = Mutex::new(BTreeMap::new());
+        let mut gpus = lock(&GPUS);
+        if let Some(gpu) = gpus.get(&index) {
+            return Ok(gpu);
+        }
+        let gpu = Box::leak(Box::new(Self::open(index)?));
+        Ok(gpus.entry(index).or_insert(gpu))
+    }
+
+    fn open(index: usize) -> Result<Self> {
+        // SAFETY: this opens NVIDIA's library, whose initialisers are sound to run.
+        ensure!(
+            unsafe { sys::is_culib_present() },
+            "the NVIDIA driver (libcuda.so.1) was not found"
+        );
+        result::init()?;
+        let device = result::device::get(index as i32)?;
+        // SAFETY: the device handle came from the driver.
+        let attribute =
+            |which| unsafe { result::device::get_attribute(device, which) }.map(|v| v as u32);
+        let architecture = 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+            + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        ensure!(
+            architecture >= OLDEST_ARCHITECTURE,
+            "the GPU must be sm_{OLDEST_ARCHITECTURE} or newer, got sm_{architecture}"
+        );
+        let target = match std::env::var("SPATIAL_HASH_CUDA_ARCH") {
+            Ok(forced) => Target::Ptx(forced.parse().with_context(|| {
+                format!("SPATIAL_HASH_CUDA_ARCH must be a number such as 75, got {forced:?}")
+            })?),
+            Err(_) => nvrtc::target_for(architecture)?,
+        };
+        Ok(Self {
+            // SAFETY: the device handle came from the driver. Torch uses this same context.
+            context: Handle(unsafe { result::primary_ctx::retain(device) }?),
+            target,
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
+                as usize,
+            programs: Mutex::default(),
+        })
+    }
+
+    /// A thread on which torch has only reused cached memory has no current context yet.
+    pub fn bind_to_thread(&self) -> Result<()> {
+        if result::ctx::get_current()? != Some(self.context.0) {
+            // SAFETY: the context is retained for good.
+            unsafe { result::ctx::set_current(self.context.0) }?;
+        }
+        Ok(())
+    }
+
+    pub fn module(&self, program: &Program, variant: &[u32]) -> Result<&'static Module> {
+        let mut programs = lock(&self.programs);
+        let variants = programs.entry(program.name).or_default();
+        if let Some(module) = variants.get(variant) {
+            return Ok(module);
+        }
+        let image = disk_cache::compile(program.name, &program.source(variant), self.target)?;
+        // SAFETY: the image is a whole cubin or NUL-terminated PTX, as NVRTC wrote it.
+        let handle =
+            despite_capture(|| unsafe { result::module::load_data(image.as_ptr().cast()) })?;
+        let module =
+            Box::leak(Box::new(Module { handle: Handle(handle), functions: Mutex::default() }));
+        Ok(variants.entry(variant.to_vec()).or_insert(module))
+    }
+}
+
+pub struct Module {
+    handle: Handle<sys::CUmodule>,
+    functions: Mutex<BTreeMap<&'static str, Handle<sys::CUfunction>>>,
+}
+
+impl Module {
+    pub fn function(&self, name: &'static str) -> Result<sys::CUfunction> {
+        let mut functions = lock(&self.functions);
+        if let Some(function) = functions.get(name) {
+            return Ok(function.0);
+        }
+        let c_name = CString::new(name)?;
+        // SAFETY: the module is never unloaded.
+        let function =
+            despite_capture(|| unsafe { result::module::get_function(self.handle.0, c_name) })?;
+        functions.insert(name, Handle(function));
+        Ok(function)
+    }
+}
+
+/// A kernel's first use may fall inside a graph capture, whose default mode forbids loading code.
+fn despite_capture<T>(load: impl FnOnce() -> Result<T, result::DriverError>) -> Result<T> {
+    let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: the pointer is to a local.
+    let mut exchange_mode =
+        || unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result();
+    exchange_mode()?;
+    let loaded = load();
+    exchange_mode()?;
+    Ok(loaded?)
+}

@@ -1,0 +1,16 @@
+//! The CUDA runtime: kernels compiled by NVRTC at first use, launched on torch's current stream.
+//!
+//! Nothing of CUDA is linked. The driver and NVRTC are opened only when a CUDA tensor arrives.
+
+mod declare;
+mod disk_cache;
+mod gpu;
+mod nvrtc;
+mod program;
+mod stream;
+
+pub use declare::{CudaType, DevicePtr};
+pub(crate) use declare::{kernel_struct, shared_constants};
+pub use program::Program;
+pub(crate) use program::kernel_files;
+pub use stream::{Grid, Kernels, Stream};

@@ -1,0 +1,95 @@
+//! Queueing work on torch's current stream.
+
+use anyhow::{Context, Result, bail};
+use cudarc::driver::{result, sys};
+use tch::Device;
+
+use super::gpu::{Gpu, Module};
+use super::{CudaType, DevicePtr, Program};
+
+/// The shape of a launch.
+#[derive(Clone, Copy)]
+pub struct Grid {
+    pub blocks: usize,
+    pub threads: u32,
+}
+
+impl Grid {
+    /// A thread for each item, in blocks of `threads`.
+    pub fn covering(items: usize, threads: u32) -> Self {
+        Self { blocks: items.div_ceil(threads as usize), threads }
+    }
+}
+
+/// Torch's current stream on a device, for the length of one call.
+#[derive(Clone, Copy)]
+pub struct Stream {
+    gpu: &'static Gpu,
+    handle: sys::CUstream,
+}
+
+impl Stream {
+    pub fn current(device: Device) -> Result<Self> {
+        let Device::Cuda(index) = device else {
+            bail!("internal error: expected a CUDA device, got {device:?}");
+        };
+        let gpu = Gpu::get(index)?;
+        gpu.bind_to_thread()?;
+        Ok(Self { gpu, handle: crate::torch::current_stream(index)?.cast() })
+    }
+
+    pub fn multiprocessors(self) -> usize {
+        self.gpu.multiprocessors
+    }
+
+    /// One variant of a program, compiled and loaded if this is its first use.
+    pub fn load(self, program: &Program, variant: &[u32]) -> Result<Kernels> {
+        Ok(Kernels { stream: self, module: self.gpu.module(program, variant)? })
+    }
+
+    /// Zeroes `count` elements, which must lie within one tensor.
+    pub fn zero<T>(self, start: DevicePtr<T>, count: usize) -> Result<()> {
+        if count > 0 {
+            // SAFETY: this writes device memory only, which no Rust reference points to.
+            unsafe {
+                result::memset_d8_async(
+                    start.address as u64,
+                    0,
+                    count * size_of::<T>(),
+                    self.handle,
+                )
+            }?;
+        }
+        Ok(())
+    }
+}
+
+/// A loaded program, bound to a stream.
+#[derive(Clone, Copy)]
+pub struct Kernels {
+    pub stream: Stream,
+    module: &'static Module,
+}
+
+impl Kernels {
+    /// Queues a kernel. Every kernel takes one argument, a `kernel_struct!`. An empty grid does nothing.
+    pub fn launch<T: CudaType + Copy>(
+        &self,
+        name: &'static str,
+        grid: Grid,
+        mut argument: T,
+    ) -> Result<()> {
+        if grid.blocks == 0 {
+            return Ok(());
+        }
+        let function = self.module.function(name)?;
+        let (blocks, threads) = ((u32::try_from(grid.blocks)?, 1, 1), (grid.threads, 1, 1));
+        let arguments = &mut [(&raw mut argument).cast()];
+        // SAFETY: the kernel's parameter is declared from `T`, and the driver copies it before it
+        // returns. The kernel writes device memory only, which no Rust reference points to.
+        unsafe {
+            result::launch_kernel(function, blocks, threads, 0, self.stream.handle, arguments)
+        }
+        .with_context(|| format!("cannot launch {name}"))
+    }
+}

@@ -1,0 +1,22 @@
+//! The little that Python needs beside `torch.ops`. No tensor passes through here.
+
+#[pyo3::pymodule(name = "_native")]
+mod native {
+    use anyhow::{Context, Result};
+    use pyo3::prelude::*;
+
+    /// The names of the CUDA programs.
+    #[pyfunction]
+    fn cuda_programs() -> Vec<&'static str> {
+        crate::PROGRAMS.iter().map(|program| program.name).collect()
+    }
+
+    /// Compiles a program's sample variants for `sm_<architecture>`. Needs NVRTC, but no GPU.
+    #[pyfunction]
+    fn compile_cuda_program(name: &str, architecture: u32) -> Result<Vec<Vec<u8>>> {
+        let program = crate::PROGRAMS.iter().find(|program| program.name == name);
+        program
+            .with_context(|| format!("no CUDA program is named {name:?}"))?
+            .compile_samples(architecture)
+    }
+}

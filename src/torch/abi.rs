@@ -1,0 +1,209 @@
+//! The C interface between Rust and the shim. `torch_ops/abi.h` is its other half.
+
+use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use anyhow::{Result, anyhow, ensure};
+use tch::{TchError, Tensor};
+use torch_sys::C_tensor;
+
+use super::call::{Call, Operator, Value};
+
+/// Borrowed UTF-8.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Text {
+    data: *const u8,
+    length: usize,
+}
+
+impl Text {
+    fn new(text: &str) -> Self {
+        Self { data: text.as_ptr(), length: text.len() }
+    }
+
+    /// # Safety
+    /// The bytes must be UTF-8 and live for `'a`.
+    unsafe fn borrow<'a>(self) -> &'a str {
+        // SAFETY: the caller's promise.
+        unsafe { std::str::from_utf8_unchecked(std::slice::from_raw_parts(self.data, self.length)) }
+    }
+}
+
+#[repr(i32)]
+#[derive(Clone, Copy)]
+#[expect(dead_code, reason = "only the shim constructs these")]
+enum ArgumentType {
+    None,
+    Tensor,
+    Int,
+    Float,
+    Bool,
+    Str,
+    IntList,
+    FloatList,
+}
+
+#[repr(C)]
+struct Argument {
+    name: Text,
+    kind: ArgumentType,
+    integer: i64,
+    real: f64,
+    data: *const c_void,
+}
+
+impl Argument {
+    fn name(&self) -> &str {
+        // SAFETY: the name is an ASCII identifier in the schema, which outlives the call.
+        unsafe { self.name.borrow() }
+    }
+
+    fn value(&self) -> Value<'_> {
+        match self.kind {
+            ArgumentType::None => Value::None,
+            // SAFETY: the shim points `data` at a live `at::Tensor`; this makes a new handle on it.
+            ArgumentType::Tensor => {
+                Value::Tensor(unsafe { Tensor::clone_from_ptr(self.data as _) })
+            }
+            ArgumentType::Int => Value::Int(self.integer),
+            ArgumentType::Float => Value::Float(self.real),
+            ArgumentType::Bool => Value::Bool(self.integer != 0),
+            ArgumentType::Str => Value::Str(self.elements()),
+            ArgumentType::IntList => Value::IntList(self.elements()),
+            ArgumentType::FloatList => Value::FloatList(self.elements()),
+        }
+    }
+
+    fn elements<T>(&self) -> &[T] {
+        if self.integer == 0 {
+            return &[];
+        }
+        // SAFETY: `value` picks `T` by `kind`, and the shim keeps `integer` of them for the call.
+        unsafe { std::slice::from_raw_parts(self.data.cast(), self.integer as usize) }
+    }
+}
+
+#[repr(C)]
+struct OperatorInfo {
+    schema: Text,
+    waits: bool,
+}
+
+#[repr(i32)]
+enum Failure {
+    Runtime = 1,
+    OutOfMemory,
+}
+
+#[repr(C)]
+pub(super) struct ElementType {
+    pub code: i32,
+    pub size: usize,
+    name: Text,
+}
+
+impl ElementType {
+    pub fn of(tensor: &Tensor) -> Self {
+        // SAFETY: the pointer is a live `at::Tensor`.
+        unsafe { spatial_hash_element_type(tensor.as_ptr()) }
+    }
+
+    pub fn name(&self) -> &'static str {
+        // SAFETY: the shim keeps the ASCII names in a static.
+        unsafe { self.name.borrow() }
+    }
+}
+
+unsafe extern "C" {
+    fn spatial_hash_reply_tensor(reply: *mut c_void, tensor: *const C_tensor);
+    fn spatial_hash_reply_failure(reply: *mut c_void, failure: Failure, message: Text);
+    fn spatial_hash_element_type(tensor: *const C_tensor) -> ElementType;
+    safe fn spatial_hash_current_stream(device: i32, stream: &mut *mut c_void) -> bool;
+}
+
+/// The `CUstream` that torch uses on this thread for a CUDA device.
+pub fn current_stream(device: usize) -> Result<*mut c_void> {
+    let mut stream = std::ptr::null_mut();
+    ensure!(
+        spatial_hash_current_stream(device as i32, &mut stream),
+        "torch has no stream for cuda:{device}"
+    );
+    Ok(stream)
+}
+
+fn operator(index: usize) -> Option<&'static Operator> {
+    crate::OPERATORS.iter().copied().flatten().nth(index)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn spatial_hash_operator_info(index: usize, info: *mut OperatorInfo) -> bool {
+    let Some(operator) = operator(index) else {
+        return false;
+    };
+    // SAFETY: the shim passes the address of a local.
+    unsafe {
+        info.write(OperatorInfo { schema: Text::new(operator.schema), waits: operator.waits })
+    };
+    true
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn spatial_hash_call(
+    index: usize,
+    arguments: *const Argument,
+    count: usize,
+    reply: *mut c_void,
+) {
+    let Some(operator) = operator(index) else {
+        return;
+    };
+    // SAFETY: the shim passes a vector's elements, which it leaves alone during the call.
+    let arguments = unsafe { std::slice::from_raw_parts(arguments, count) };
+    let run = || {
+        let named = arguments.iter().map(|argument| (argument.name(), argument.value()));
+        (operator.run)(&Call::new(named.collect()))
+    };
+    match catch_panic(run) {
+        Ok(tensors) => {
+            for tensor in &tensors {
+                // SAFETY: `reply` is the shim's own, and it copies the live tensor's handle.
+                unsafe { spatial_hash_reply_tensor(reply, tensor.as_ptr()) };
+            }
+        }
+        Err(error) => {
+            let (failure, message) = describe(operator, &error);
+            // SAFETY: `reply` is the shim's own, and it copies the text.
+            unsafe { spatial_hash_reply_failure(reply, failure, Text::new(&message)) };
+        }
+    }
+}
+
+/// A panic that left `extern "C"` would abort the process.
+fn catch_panic<T>(run: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str);
+        let message = message.or(panic.downcast_ref::<&str>().copied());
+        Err(anyhow!("internal error: {}", message.unwrap_or("a panic with no message")))
+    })
+}
+
+fn describe(operator: &Operator, error: &anyhow::Error) -> (Failure, String) {
+    let mut message = format!("{}: {error:#}", operator.name());
+    // tch keeps only the text of torch's exceptions, C++ stack included, and loses their type.
+    if let Some(stack) = message.find("\nException raised from ") {
+        message.truncate(stack);
+    }
+    let out_of_memory = matches!(error.downcast_ref(), Some(TchError::Torch(text)) if text.contains("out of memory"));
+    let failure = if out_of_memory { Failure::OutOfMemory } else { Failure::Runtime };
+    (failure, message.replace("Internal torch error: ", ""))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_panic_becomes_an_error_with_its_message() {
+        let error = super::catch_panic::<()>(|| panic!("row {} is lost", 7)).unwrap_err();
+        assert_eq!(error.to_string(), "internal error: row 7 is lost");
+    }
+}

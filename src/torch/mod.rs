@@ -1,0 +1,9 @@
+//! The boundary with libtorch: how a call arrives, and how tensors become slices.
+
+mod abi;
+mod call;
+mod tensor;
+
+pub use abi::current_stream;
+pub use call::{Call, Operator};
+pub use tensor::{TensorExt, device_name, empty, ensure_on};

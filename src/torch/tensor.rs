@@ -1,0 +1,133 @@
+//! Allocating tensors, describing them in errors, and viewing their memory.
+
+use std::ops::Range;
+
+use anyhow::{Result, anyhow, ensure};
+use bytemuck::Pod;
+use tch::{Device, Kind, Tensor};
+
+use super::abi::ElementType;
+
+/// A new, uninitialised tensor from torch's allocator.
+pub fn empty(shape: &[usize], kind: Kind, device: Device) -> Result<Tensor> {
+    let shape: Vec<i64> = shape.iter().map(|&extent| extent as i64).collect();
+    Ok(Tensor::f_empty(shape, (kind, device))?)
+}
+
+/// A device as torch prints it.
+pub fn device_name(device: Device) -> String {
+    match device {
+        Device::Cpu => "cpu".into(),
+        Device::Cuda(index) => format!("cuda:{index}"),
+        _ => "an unsupported device".into(),
+    }
+}
+
+/// Checks that the argument `name` is on the device of the argument `owner`.
+pub fn ensure_on(device: Device, owner: &str, name: &str, tensor: &Tensor) -> Result<()> {
+    ensure!(
+        tensor.device() == device,
+        "{name} must be on the device of {owner}, {}, got {}",
+        device_name(device),
+        device_name(tensor.device())
+    );
+    Ok(())
+}
+
+pub trait TensorExt {
+    /// The dtype as torch prints it, such as `int32`. Unlike `kind`, it knows every dtype.
+    fn dtype_name(&self) -> &'static str;
+    fn has_dtype_of(&self, other: &Tensor) -> bool;
+    fn element_bytes(&self) -> usize;
+    /// The addresses of a contiguous tensor's bytes.
+    fn addresses(&self) -> Range<usize>;
+    /// Whether two contiguous tensors share memory.
+    fn overlaps(&self, other: &Tensor) -> bool;
+    /// Whether the tensor is contiguous and starts at a multiple of `alignment` bytes.
+    fn is_packed(&self, alignment: usize) -> bool;
+    /// This tensor if it is contiguous and aligned to its elements, otherwise a copy that is.
+    fn packed(&self) -> Result<Tensor>;
+    /// A contiguous copy in new memory.
+    fn packed_copy(&self) -> Result<Tensor>;
+    /// The memory of a contiguous CPU tensor. `T` need not be the dtype.
+    fn slice<T: Pod>(&self) -> Result<&[T]>;
+    /// As `slice`. The operator must have checked that no other tensor it reads overlaps this one.
+    fn slice_mut<T: Pod>(&mut self) -> Result<&mut [T]>;
+}
+
+impl TensorExt for Tensor {
+    fn dtype_name(&self) -> &'static str {
+        ElementType::of(self).name()
+    }
+
+    fn has_dtype_of(&self, other: &Tensor) -> bool {
+        ElementType::of(self).code == ElementType::of(other).code
+    }
+
+    fn element_bytes(&self) -> usize {
+        ElementType::of(self).size
+    }
+
+    fn addresses(&self) -> Range<usize> {
+        let start = self.data_ptr() as usize;
+        start..start + self.numel() * self.element_bytes()
+    }
+
+    fn overlaps(&self, other: &Tensor) -> bool {
+        let (ours, theirs) = (self.addresses(), other.addresses());
+        ours.start.max(theirs.start) < ours.end.min(theirs.end)
+    }
+
+    fn is_packed(&self, alignment: usize) -> bool {
+        self.is_contiguous() && (self.data_ptr() as usize).is_multiple_of(alignment)
+    }
+
+    fn packed(&self) -> Result<Tensor> {
+        if self.is_packed(self.element_bytes()) {
+            Ok(self.shallow_clone())
+        } else {
+            self.packed_copy()
+        }
+    }
+
+    fn packed_copy(&self) -> Result<Tensor> {
+        // `contiguous` copies only what is strided, and `empty_like` would keep dense strides.
+        if !self.is_contiguous() {
+            return Ok(self.f_contiguous()?);
+        }
+        let mut copy = self.f_empty_like()?;
+        copy.f_copy_(self)?;
+        Ok(copy)
+    }
+
+    fn slice<T: Pod>(&self) -> Result<&[T]> {
+        let Some(bytes) = host_bytes(self)? else {
+            return Ok(&[]);
+        };
+        // SAFETY: these are the tensor's own bytes, which live as long as the borrowed handle.
+        bytemuck::try_cast_slice(unsafe { &*bytes }).map_err(cast_error)
+    }
+
+    fn slice_mut<T: Pod>(&mut self) -> Result<&mut [T]> {
+        let Some(bytes) = host_bytes(self)? else {
+            return Ok(&mut []);
+        };
+        // SAFETY: as in `slice`; the handle is borrowed uniquely, and operators write only to
+        // tensors that they allocated or have checked for overlap.
+        bytemuck::try_cast_slice_mut(unsafe { &mut *bytes }).map_err(cast_error)
+    }
+}
+
+/// `None` for an empty tensor, whose pointer may be null.
+fn host_bytes(tensor: &Tensor) -> Result<Option<*mut [u8]>> {
+    ensure!(
+        tensor.device() == Device::Cpu && tensor.is_contiguous(),
+        "internal error: expected a contiguous CPU tensor"
+    );
+    let length = tensor.addresses().len();
+    Ok((length > 0).then(|| std::ptr::slice_from_raw_parts_mut(tensor.data_ptr().cast(), length)))
+}
+
+fn cast_error(error: bytemuck::PodCastError) -> anyhow::Error {
+    anyhow!("internal error: cannot view a tensor's memory: {error}")
+}

@@ -1,0 +1,175 @@
+// Registers every operator that Rust lists, each with the same boxed kernel. Adding an operator
+// therefore needs no C++: its schema stands beside its Rust function.
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/csrc/autograd/variable.h>
+#include <torch/library.h>
+
+#include <list>
+#include <utility>
+
+#include "abi.h"
+
+namespace spatial_hash {
+
+struct Reply {
+  c10::SmallVector<at::Tensor, 8> tensors;
+  Failure failure = Failure::None;
+  std::string message;
+};
+
+void spatial_hash_reply_tensor(Reply* reply, const at::Tensor* tensor) noexcept {
+  reply->tensors.push_back(*tensor);
+}
+
+void spatial_hash_reply_failure(Reply* reply, Failure failure, Text message) noexcept {
+  reply->failure = failure;
+  reply->message.assign(message.data, message.length);
+}
+
+namespace {
+
+// Describes boxed arguments to Rust, and owns the elements of their lists meanwhile.
+class Arguments {
+ public:
+  void add(const std::string& name, const c10::IValue& value) {
+    const auto push = [&](ArgumentType type, size_t integer, double real, const void* data) {
+      all.push_back({{name.data(), name.size()}, type, static_cast<int64_t>(integer), real, data});
+    };
+    if (value.isNone() || (value.isTensor() && !value.toTensor().defined())) {
+      push(ArgumentType::None, 0, 0, nullptr);
+    } else if (value.isTensor()) {
+      push(ArgumentType::Tensor, 0, 0, &value.toTensor());
+    } else if (value.isBool()) {
+      push(ArgumentType::Bool, value.toBool(), 0, nullptr);
+    } else if (value.isDouble()) {
+      push(ArgumentType::Float, 0, value.toDouble(), nullptr);
+    } else if (value.isString()) {
+      push(ArgumentType::Str, value.toStringRef().size(), 0, value.toStringRef().data());
+    } else if (value.isDoubleList()) {
+      const auto& list = float_lists_.emplace_back(value.toDoubleVector());
+      push(ArgumentType::FloatList, list.size(), 0, list.data());
+    } else if (value.isList()) {
+      const auto& list = int_lists_.emplace_back(value.toIntVector());
+      push(ArgumentType::IntList, list.size(), 0, list.data());
+    } else {
+      push(ArgumentType::Int, value.toInt(), 0, nullptr);
+    }
+  }
+
+  c10::SmallVector<Argument, 16> all;
+
+ private:
+  std::list<std::vector<int64_t>> int_lists_;
+  std::list<std::vector<double>> float_lists_;
+};
+
+class RustKernel final : public c10::OperatorKernel {
+ public:
+  explicit RustKernel(size_t index) : index_(index) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
+    const auto& declared = op.schema().arguments();
+    const auto values = torch::jit::last(*stack, declared.size());
+    Arguments arguments;
+    c10::OptionalDeviceGuard device_guard;
+    for (size_t i = 0; i < declared.size(); ++i) {
+      arguments.add(declared[i].name(), values[i]);
+      if (arguments.all.back().type != ArgumentType::Tensor) continue;
+      const at::Tensor& tensor = values[i].toTensor();
+      if (tensor.is_cuda() && !device_guard.current_device()) {
+        device_guard.reset_device(tensor.device());
+      }
+      // `(a!)` alone does not tell autograd that the data changed.
+      if (declared[i].alias_info() && declared[i].alias_info()->isWrite()) {
+        torch::autograd::impl::bump_version(tensor);
+      }
+    }
+
+    Reply reply;
+    {
+      at::AutoDispatchBelowADInplaceOrView no_autograd;
+      spatial_hash_call(index_, arguments.all.data(), arguments.all.size(), &reply);
+    }
+    TORCH_CHECK_WITH(OutOfMemoryError, reply.failure != Failure::OutOfMemory, reply.message);
+    TORCH_CHECK(reply.failure == Failure::None, reply.message);
+    TORCH_INTERNAL_ASSERT(reply.tensors.size() == op.schema().returns().size());
+    torch::jit::drop(*stack, declared.size());
+    for (auto& tensor : reply.tensors) stack->emplace_back(std::move(tensor));
+  }
+
+ private:
+  size_t index_;
+};
+
+void register_rust_operators(torch::Library& library) {
+  OperatorInfo info;
+  for (size_t index = 0; spatial_hash_operator_info(index, &info); ++index) {
+    auto schema = torch::schema(std::string(info.schema.data, info.schema.length).c_str());
+    const std::string name = schema.name();
+    std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag};
+    if (info.waits) tags.push_back(at::Tag::cudagraph_unsafe);
+    library.def(std::move(schema), std::as_const(tags));
+    for (const auto device : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
+      auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<RustKernel>(index));
+      library.impl(name.c_str(), torch::dispatch(device, std::move(kernel)));
+    }
+    // No operator records a gradient: the Python layer derives them with torch's own operators.
+    library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Autograd,
+                                               torch::CppFunction::makeFallthrough()));
+  }
+}
+
+// TorchScript and torch.compile merge equal calls, which would make two maps share their tensors.
+// Neither merges `empty`, so the operators that make a map pass a new one to their Rust half.
+using Map = std::tuple<at::Tensor, at::Tensor>;
+
+template <class Signature>
+auto find_operator(const char* name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
+}
+
+Map hashmap_create(c10::SymInt capacity, int64_t key_dim, at::ScalarType key_dtype,
+                   at::Device device, std::string_view backend) {
+  static const auto create =
+      find_operator<Map(const at::Tensor&, c10::SymInt, int64_t, std::string_view)>(
+          "spatial_hash::_hashmap_create");
+  return create.call(at::empty({0}, at::dtype(key_dtype).device(device)), std::move(capacity),
+                     key_dim, backend);
+}
+
+Map hashmap_reserve(const at::Tensor& table, const at::Tensor& key_buffer, c10::SymInt capacity) {
+  static const auto reserve =
+      find_operator<Map(const at::Tensor&, const at::Tensor&, const at::Tensor&, c10::SymInt)>(
+          "spatial_hash::_hashmap_reserve");
+  return reserve.call(at::empty({0}, at::device(table.device())), table, key_buffer,
+                      std::move(capacity));
+}
+
+template <class Function>
+void register_factory(torch::Library& library, const char* declaration, Function function) {
+  auto schema = torch::schema(declaration, c10::AliasAnalysisKind::CONSERVATIVE);
+  const std::string name = schema.name();
+  const std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag};
+  library.def(std::move(schema), tags);
+  library.impl(name.c_str(),
+               torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, function));
+}
+
+}  // namespace
+
+TORCH_LIBRARY(spatial_hash, library) {
+  register_rust_operators(library);
+  register_factory(library,
+                   "hashmap_create(SymInt capacity, int key_dim, ScalarType key_dtype, "
+                   "Device device, str backend=\"flat\") -> (Tensor table, Tensor key_buffer)",
+                   TORCH_FN(hashmap_create));
+  register_factory(library,
+                   "hashmap_reserve(Tensor table, Tensor key_buffer, SymInt capacity) "
+                   "-> (Tensor table, Tensor key_buffer)",
+                   TORCH_FN(hashmap_reserve));
+}
+
+}  // namespace spatial_hash
