@@ -47,10 +47,8 @@ impl Gpu {
 
     fn open(index: usize) -> Result<Self> {
         // SAFETY: this opens NVIDIA's library, whose initialisers are sound to run.
-        ensure!(
-            unsafe { sys::is_culib_present() },
-            "the NVIDIA driver (libcuda.so.1) was not found"
-        );
+        let present = unsafe { sys::is_culib_present() };
+        ensure!(present, "the NVIDIA driver (libcuda.so.1) was not found");
         result::init()?;
         let device = result::device::get(index as i32)?;
         // SAFETY: the device handle came from the driver.

@@ -64,8 +64,8 @@ pub fn compile(source: &str, target: Target) -> Result<Vec<u8>> {
     }
     match target {
         Target::Cubin(_) => compilation.cubin(),
-        // SAFETY: the program is live and compiled.
         Target::Ptx(_) => {
+            // SAFETY: the program is live and compiled.
             Ok(bytemuck::cast_slice(&unsafe { result::get_ptx(compilation.0) }?).to_vec())
         }
     }

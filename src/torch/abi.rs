@@ -62,8 +62,8 @@ impl Argument {
     fn value(&self) -> Value<'_> {
         match self.kind {
             ArgumentType::None => Value::None,
-            // SAFETY: the shim points `data` at a live `at::Tensor`; this makes a new handle on it.
             ArgumentType::Tensor => {
+                // SAFETY: the shim points `data` at a live `at::Tensor`; this is a new handle on it.
                 Value::Tensor(unsafe { Tensor::clone_from_ptr(self.data as _) })
             }
             ArgumentType::Int => Value::Int(self.integer),

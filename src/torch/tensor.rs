@@ -1,6 +1,7 @@
 //! Allocating tensors, describing them in errors, and viewing their memory.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use anyhow::{Result, anyhow, ensure};
 use bytemuck::Pod;
@@ -53,6 +54,8 @@ pub trait TensorExt {
     fn slice<T: Pod>(&self) -> Result<&[T]>;
     /// As `slice`. The operator must have checked that no other tensor it reads overlaps this one.
     fn slice_mut<T: Pod>(&mut self) -> Result<&mut [T]>;
+    /// A range of the bytes of a contiguous CPU tensor, for threads to share. The same proviso holds.
+    fn atomics<A: Atomic>(&self, bytes: Range<usize>) -> Result<&[A]>;
 }
 
 impl TensorExt for Tensor {
@@ -116,7 +119,22 @@ impl TensorExt for Tensor {
         // tensors that they allocated or have checked for overlap.
         bytemuck::try_cast_slice_mut(unsafe { &mut *bytes }).map_err(cast_error)
     }
+
+    fn atomics<A: Atomic>(&self, bytes: Range<usize>) -> Result<&[A]> {
+        let Some(all) = host_bytes(self)?.filter(|_| !bytes.is_empty()) else {
+            return Ok(&[]);
+        };
+        let start = all.cast::<u8>().wrapping_add(bytes.start).cast::<A>();
+        ensure!(bytes.end <= all.len() && start.is_aligned(), "internal error: bad view {bytes:?}");
+        // SAFETY: the range is aligned and within the tensor, and any bytes are a valid `Atomic`.
+        Ok(unsafe { std::slice::from_raw_parts(start, bytes.len() / size_of::<A>()) })
+    }
 }
+
+/// An atomic integer. The trait is not exported, so there are no others.
+pub trait Atomic {}
+impl Atomic for AtomicU32 {}
+impl Atomic for AtomicU64 {}
 
 /// `None` for an empty tensor, whose pointer may be null.
 fn host_bytes(tensor: &Tensor) -> Result<Option<*mut [u8]>> {
