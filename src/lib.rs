@@ -2,15 +2,18 @@
 //!
 //! Loading this library registers the operators; `docs/architecture.md` is the map of the code.
 
+mod bucket_sort;
 mod cpu;
 mod cuda;
+mod points;
 #[cfg(feature = "python")]
 mod python;
+mod spatial_table;
 mod torch;
 
 /// Every structure's operators.
-const OPERATORS: &[&[torch::Operator]] = &[];
+const OPERATORS: &[&[torch::Operator]] = &[spatial_table::OPERATORS];
 
 /// Every CUDA program, so that a machine with no GPU can still compile them all.
 #[cfg(feature = "python")]
-const PROGRAMS: &[&cuda::Program] = &[];
+const PROGRAMS: &[&cuda::Program] = &[&bucket_sort::cuda::PROGRAM, &spatial_table::BUILD_PROGRAM];

@@ -1,0 +1,18 @@
+"""What the benchmarks of searches share."""
+
+import math
+
+import torch
+
+# A device-to-device copy, counting bytes read and written. A row's floor is the time to read its
+# inputs and write its results once at this rate.
+H100_BYTES_PER_MS = 3.0e9
+
+
+def is_h100(device: str) -> bool:
+    return device == "cuda" and "H100" in torch.cuda.get_device_name()
+
+
+def uniform_cloud(size: int, device: str) -> tuple[torch.Tensor, float]:
+    """Points in the unit cube, in random order, and a radius that holds about 32 of them."""
+    return torch.rand(size, 3, device=device), (32 / (size * 4 / 3 * math.pi)) ** (1 / 3)

@@ -1,0 +1,19 @@
+import torch
+from torch import Tensor
+
+
+@torch.library.register_fake("spatial_hash::build_spatial_hash_table")
+def _build_spatial_hash_table(
+    points: Tensor,
+    radius: float,
+    points_row_splits: Tensor,
+    hash_table_size_factor: float,
+    max_hash_table_size: int = 33554432,
+) -> tuple[Tensor, Tensor, Tensor]:
+    # The number of buckets depends on the values of the row splits.
+    cell_splits = torch.library.get_ctx().new_dynamic_size(min=1)
+    return (
+        points.new_empty(points.shape[0], dtype=torch.int32),
+        points.new_empty(cell_splits, dtype=torch.int32),
+        points.new_empty(points_row_splits.shape[0], dtype=torch.int32, device="cpu"),
+    )

@@ -1,0 +1,61 @@
+//! The two float types that coordinates are computed in.
+
+use bytemuck::Pod;
+use num_traits::Float;
+
+pub trait Real: Float + Pod + Send + Sync {
+    /// Rounds to the nearest.
+    fn of(value: f64) -> Self;
+    fn of_integer(value: i64) -> Self;
+    fn widened(self) -> f64;
+    /// Rounds toward zero and saturates; NaN gives 0.
+    fn truncated(self) -> i64;
+
+    /// As `floor`, which is a library call on the x86-64 baseline.
+    #[inline(always)]
+    fn floored(self) -> i64 {
+        let truncated = self.truncated();
+        truncated.saturating_sub((Self::of_integer(truncated) > self).into())
+    }
+}
+
+macro_rules! real {
+    ($float:ty) => {
+        impl Real for $float {
+            #[inline(always)]
+            fn of(value: f64) -> Self {
+                value as Self
+            }
+
+            #[inline(always)]
+            fn of_integer(value: i64) -> Self {
+                value as Self
+            }
+
+            #[inline(always)]
+            fn widened(self) -> f64 {
+                self.into()
+            }
+
+            #[inline(always)]
+            fn truncated(self) -> i64 {
+                self as i64
+            }
+        }
+    };
+}
+
+real!(f32);
+real!(f64);
+
+/// Calls a function that is generic over [`Real`], with the type of a cloud.
+macro_rules! with_real {
+    ($cloud:expr, $($function:ident)::+($($argument:expr),* $(,)?)) => {
+        if $cloud.is_double() {
+            $($function)::+::<f64>($($argument),*)
+        } else {
+            $($function)::+::<f32>($($argument),*)
+        }
+    };
+}
+pub(crate) use with_real;
