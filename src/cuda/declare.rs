@@ -101,6 +101,7 @@ macro_rules! kernel_struct {
 pub(crate) use kernel_struct;
 
 /// Defines integer constants, and a function `constants()` that declares them in CUDA C++.
+/// A `usize` is a `u32` there, where 64-bit arithmetic is slow.
 macro_rules! shared_constants {
     ($($(#[$meta:meta])* $visibility:vis const $name:ident: $type:ty = $value:expr;)*) => {
         $($(#[$meta])* $visibility const $name: $type = $value;)*
@@ -108,7 +109,7 @@ macro_rules! shared_constants {
         pub fn constants() -> String {
             [$(format!(
                 "constexpr {0} {1} = ({0}){2}ull;\n",
-                <$type as $crate::cuda::CudaType>::name(),
+                stringify!($type).replace("usize", "u32"),
                 stringify!($name),
                 $name,
             )),*]

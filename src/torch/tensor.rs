@@ -51,9 +51,9 @@ pub trait TensorExt {
     /// A contiguous copy in new memory.
     fn packed_copy(&self) -> Result<Tensor>;
     /// The memory of a contiguous CPU tensor. `T` need not be the dtype.
-    fn slice<T: Pod>(&self) -> Result<&[T]>;
-    /// As `slice`. The operator must have checked that no other tensor it reads overlaps this one.
-    fn slice_mut<T: Pod>(&mut self) -> Result<&mut [T]>;
+    fn as_slice<T: Pod>(&self) -> Result<&[T]>;
+    /// As `as_slice`. The operator must have checked that no other tensor it reads overlaps this one.
+    fn as_mut_slice<T: Pod>(&mut self) -> Result<&mut [T]>;
     /// A range of the bytes of a contiguous CPU tensor, for threads to share. The same proviso holds.
     fn atomics<A: Atomic>(&self, bytes: Range<usize>) -> Result<&[A]>;
 }
@@ -103,7 +103,7 @@ impl TensorExt for Tensor {
         Ok(copy)
     }
 
-    fn slice<T: Pod>(&self) -> Result<&[T]> {
+    fn as_slice<T: Pod>(&self) -> Result<&[T]> {
         let Some(bytes) = host_bytes(self)? else {
             return Ok(&[]);
         };
@@ -111,11 +111,11 @@ impl TensorExt for Tensor {
         bytemuck::try_cast_slice(unsafe { &*bytes }).map_err(cast_error)
     }
 
-    fn slice_mut<T: Pod>(&mut self) -> Result<&mut [T]> {
+    fn as_mut_slice<T: Pod>(&mut self) -> Result<&mut [T]> {
         let Some(bytes) = host_bytes(self)? else {
             return Ok(&mut []);
         };
-        // SAFETY: as in `slice`; the handle is borrowed uniquely, and operators write only to
+        // SAFETY: as in `as_slice`; the handle is borrowed uniquely, and operators write only to
         // tensors that they allocated or have checked for overlap.
         bytemuck::try_cast_slice_mut(unsafe { &mut *bytes }).map_err(cast_error)
     }
