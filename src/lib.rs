@@ -5,6 +5,7 @@
 mod bucket_sort;
 mod cpu;
 mod cuda;
+mod hashmap;
 mod points;
 #[cfg(feature = "python")]
 mod python;
@@ -12,8 +13,14 @@ mod spatial_table;
 mod torch;
 
 /// Every structure's operators.
-const OPERATORS: &[&[torch::Operator]] = &[spatial_table::OPERATORS];
+const OPERATORS: &[&[torch::Operator]] = &[hashmap::OPERATORS, spatial_table::OPERATORS];
 
 /// Every CUDA program, so that a machine with no GPU can still compile them all.
 #[cfg(feature = "python")]
-const PROGRAMS: &[&cuda::Program] = &[&bucket_sort::cuda::PROGRAM, &spatial_table::BUILD_PROGRAM];
+const PROGRAMS: &[&cuda::Program] = &[
+    &bucket_sort::cuda::PROGRAM,
+    &hashmap::cuda::FLAT,
+    &hashmap::cuda::SLAB,
+    &hashmap::values::PROGRAM,
+    &spatial_table::BUILD_PROGRAM,
+];

@@ -5,6 +5,12 @@ mod native {
     use anyhow::{Context, Result};
     use pyo3::prelude::*;
 
+    /// `(base, slope)` of a map's table length, `base + 2 * (slope * capacity // 64)`.
+    #[pyfunction]
+    fn table_length_terms(backend: &str, key_dtype: &str, key_dim: i64) -> Result<(usize, usize)> {
+        crate::hashmap::table_length_terms(backend, key_dtype, key_dim)
+    }
+
     /// The names of the CUDA programs.
     #[pyfunction]
     fn cuda_programs() -> Vec<&'static str> {

@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import spatial_hash  # noqa: F401  Registers the operators.
+from support import BACKENDS
 
 settings.register_profile(
     "quick",
@@ -29,6 +30,11 @@ def device(request):
 @pytest.fixture(params=[pytest.param("cuda", marks=NO_GPU)])
 def cuda(request):
     """For a test that means nothing without a GPU."""
+    return request.param
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
     return request.param
 
 

@@ -12,6 +12,7 @@ import torch
 import spatial_hash
 
 ROOT = Path(__file__).parents[1]
+BACKENDS = ["flat", "slab"]
 
 needs_torchscript = pytest.mark.skipif(
     not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"

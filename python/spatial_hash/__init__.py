@@ -4,6 +4,5 @@ Importing the package registers its operators as ``torch.ops.spatial_hash``.
 """
 
 from . import _fakes as _fakes
-from . import _library as _library
 
 __version__ = "0.1.0"

@@ -26,7 +26,7 @@ pub fn keys(
     fill: &(dyn Fn(Range<usize>, &mut [u32]) + Sync),
 ) -> Result<Tensor> {
     let mut keys = empty(&[count], Kind::Int, Device::Cpu)?;
-    workers.for_each(keys.slice_mut()?.chunks_mut(CHUNK).enumerate(), |(chunk, keys)| {
+    workers.for_each(keys.as_mut_slice()?.chunks_mut(CHUNK).enumerate(), |(chunk, keys)| {
         fill(chunk * CHUNK..chunk * CHUNK + keys.len(), keys);
     });
     Ok(keys)
@@ -37,7 +37,7 @@ pub fn sort(workers: &Workers, keys: &[u32], ids: &mut [u32], starts: &mut [u32]
     let wanted = (keys.len().max(starts.len()) / 2048).clamp(1, MAX_PARTITIONS);
     let width = starts.len().div_ceil(wanted).next_power_of_two();
     let mut pairs = empty(&[keys.len()], Kind::Int64, Device::Cpu)?;
-    let pairs = pairs.slice_mut()?;
+    let pairs = pairs.as_mut_slice()?;
     let ends = partition(workers, keys, width.ilog2(), starts.len().div_ceil(width), pairs);
 
     let (mut unclaimed, mut first) = (ids, 0);

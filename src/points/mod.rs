@@ -55,7 +55,7 @@ impl Cloud {
     }
 
     pub fn on_cpu<T: Real>(&self) -> Result<HostCloud<'_, T>> {
-        Ok(HostCloud { coordinates: TensorExt::slice(&self.coordinates)?, dims: self.dims })
+        Ok(HostCloud { coordinates: self.coordinates.as_slice()?, dims: self.dims })
     }
 
     pub fn on_gpu(&self) -> DeviceCloud {

@@ -92,9 +92,9 @@ fn sort_by_bucket<T: Real>(
         })?;
         return cpu::sort(
             &workers,
-            TensorExt::slice(&keys)?,
-            index.slice_mut()?,
-            cell_splits.slice_mut()?,
+            keys.as_slice()?,
+            index.as_mut_slice()?,
+            cell_splits.as_mut_slice()?,
         );
     }
 

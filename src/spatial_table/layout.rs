@@ -70,7 +70,7 @@ pub fn read_splits(
         "{name} must have shape [B + 1], for at most {MAX_ITEMS} batch items, got {shape:?}"
     );
     let splits = splits.f_to_device(Device::Cpu)?.f_to_kind(Kind::Int64)?.packed()?;
-    let splits: &[i64] = TensorExt::slice(&splits)?;
+    let splits: &[i64] = splits.as_slice()?;
     let (first, last) = (splits[0], splits[splits.len() - 1]);
     let rule = || format!("{name} must rise from 0 to the number of {what}, {total}");
     ensure!(first == 0 && last == total as i64, "{}, got {first} to {last}", rule());

@@ -1,4 +1,5 @@
 """The shapes and dtypes of the operators' results, for torch.compile and torch.export."""
 
 from .. import _library as _library
+from . import hashmap as hashmap
 from . import spatial_table as spatial_table

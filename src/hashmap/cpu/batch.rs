@@ -1,0 +1,97 @@
+//! Walking a batch of keys: digests a block at a time, and buckets prefetched ahead of their use.
+
+use anyhow::Result;
+
+use super::slots::{Owner, Slots};
+use crate::cpu::Workers;
+use crate::hashmap::key::Digest;
+use crate::hashmap::map::Map;
+use crate::torch::TensorExt;
+
+/// The keys of one task. Their digests stay in the L1 cache. A multiple of 32, for the election.
+pub const BLOCK: usize = 512;
+/// How many keys ahead to prefetch: about as many cache misses as a core can have in flight.
+pub const LOOKAHEAD: usize = 16;
+
+pub fn workers_for(key_count: usize) -> Result<Workers> {
+    Workers::new(key_count >= 16 * BLOCK)
+}
+
+/// Packed keys, beside those of the map.
+#[derive(Clone, Copy)]
+pub struct Batch<'a> {
+    keys: &'a [u8],
+    key_buffer: &'a [u8],
+    key_bytes: usize,
+    digester: fn(&[u8], &mut [Digest]),
+}
+
+/// One key of a batch.
+pub struct Probe<'a> {
+    pub digest: &'a Digest,
+    batch: &'a Batch<'a>,
+    position: usize,
+}
+
+impl Probe<'_> {
+    /// Whether a slot's owner has this key. A damaged slot may name one that does not exist.
+    #[inline]
+    pub fn is_key_of(&self, owner: Owner) -> bool {
+        let Batch { keys, key_buffer, key_bytes, .. } = *self.batch;
+        let (source, index) = match owner {
+            Owner::Row(row) => (key_buffer, row as usize),
+            Owner::Position(position) => (keys, position as usize),
+        };
+        let own = &keys[self.position * key_bytes..][..key_bytes];
+        source.get(index * key_bytes..(index + 1) * key_bytes) == Some(own)
+    }
+}
+
+impl<'a> Batch<'a> {
+    pub fn new(map: &Map<'a>, keys: &'a [u8]) -> Result<Self> {
+        let format = map.layout.format;
+        let key_buffer = map.key_buffer.as_slice()?;
+        Ok(Self { keys, key_buffer, key_bytes: format.bytes(), digester: format.digester() })
+    }
+
+    pub fn with_keys<'b>(&'b self, keys: &'b [u8]) -> Batch<'b> {
+        Batch { keys, ..*self }
+    }
+
+    /// Runs `work` on the digests of up to a `BLOCK` of keys from `start` on.
+    pub fn with_digests<T>(
+        &self,
+        start: usize,
+        count: usize,
+        work: impl FnOnce(&[Digest]) -> T,
+    ) -> T {
+        let digests = &mut [Digest::default(); BLOCK][..count];
+        (self.digester)(&self.keys[start * self.key_bytes..], digests);
+        work(digests)
+    }
+
+    /// Calls `visit(offset, probe)` for up to a `BLOCK` of keys from `start` on.
+    #[inline]
+    pub fn probe(
+        &self,
+        slots: &impl Slots,
+        start: usize,
+        count: usize,
+        mut visit: impl FnMut(usize, &Probe),
+    ) {
+        self.with_digests(start, count, |digests| {
+            digests.iter().take(LOOKAHEAD).for_each(|digest| slots.prefetch_home(digest));
+            for (offset, digest) in digests.iter().enumerate() {
+                if let Some(ahead) = digests.get(offset + LOOKAHEAD) {
+                    slots.prefetch_home(ahead);
+                }
+                visit(offset, &Probe { digest, batch: self, position: start + offset });
+            }
+        });
+    }
+}
+
+/// The position at which each block starts.
+pub fn block_starts() -> impl Iterator<Item = usize> + Send {
+    (0..).step_by(BLOCK)
+}

@@ -1,0 +1,259 @@
+//! The flat backend: buckets of four slots, probed in order, with no tombstones.
+//!
+//! Each bucket counts the keys that passed it for a later one, and is flagged while that count is
+//! above zero. A search ends at the first bucket without the flag, so an erased slot is simply
+//! empty. `kernels/hashmap/flat.cuh` is the same table.
+
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+
+use anyhow::Result;
+
+use super::batch::Probe;
+use super::bytes;
+use super::slots::{Outcome, Owner, Slots};
+use crate::cpu::prefetch;
+use crate::hashmap::key::{Digest, INLINE_WORDS};
+use crate::hashmap::layout::{BUCKET_SLOTS, OVERFLOWED, VALUE_MASK};
+use crate::hashmap::map::Map;
+use crate::torch::TensorExt;
+
+/// A slot's head is its state, then its tag. A second word, if any, is the rest of the key.
+type Slot<const WORDS: usize> = [AtomicU64; WORDS];
+
+const OVERFLOW_BIT: u64 = OVERFLOWED as u64;
+
+fn value(head: u64) -> u32 {
+    head as u32 & VALUE_MASK
+}
+
+fn with_value(head: u64, value: u32) -> u64 {
+    head & !u64::from(VALUE_MASK) | u64::from(value)
+}
+
+pub struct Flat<'a, const WORDS: usize> {
+    buckets: &'a [[Slot<WORDS>; BUCKET_SLOTS]],
+    passes: &'a [AtomicU32],
+    capacity: u32,
+    /// An insert's bid is the row `high_water + position`. If all keys are new, that is final.
+    high_water: u32,
+    /// Whether a slot holds a whole key, and not just its fingerprint.
+    inline: bool,
+    /// Set once a key has found no empty slot anywhere, so that no other key looks.
+    full: AtomicBool,
+}
+
+impl<'a, const WORDS: usize> Flat<'a, WORDS> {
+    pub fn new(map: &Map<'a>, high_water: u32) -> Result<Self> {
+        let words: &[AtomicU64] = map.table.atomics(bytes(&map.layout.slots))?;
+        Ok(Self {
+            buckets: words.as_chunks::<WORDS>().0.as_chunks().0,
+            passes: map.table.atomics(bytes(&map.layout.extra))?,
+            capacity: map.layout.capacity as u32,
+            high_water,
+            inline: map.layout.format.words() <= INLINE_WORDS,
+            full: AtomicBool::new(false),
+        })
+    }
+
+    fn slot(&self, slot: usize) -> &Slot<WORDS> {
+        &self.buckets.as_flattened()[slot]
+    }
+
+    fn after(&self, bucket: usize) -> usize {
+        if bucket + 1 == self.buckets.len() { 0 } else { bucket + 1 }
+    }
+
+    fn owner_in_insert(&self, head: u64) -> Owner {
+        let row = value(head) - 1;
+        row.checked_sub(self.high_water).map_or(Owner::Row(row), Owner::Position)
+    }
+
+    /// An erase bids with values above any row, the highest for the first position.
+    fn owner_in_erase(&self, head: u64) -> Owner {
+        match value(head) {
+            value if value > self.capacity => Owner::Position(VALUE_MASK - value),
+            value => Owner::Row(value - 1),
+        }
+    }
+
+    /// Whether an occupied slot with the right tag holds the key.
+    #[inline(always)]
+    fn confirms(&self, slot: &Slot<WORDS>, probe: &Probe, owner: Owner) -> bool {
+        match owner {
+            _ if self.inline && WORDS == 1 => true,
+            Owner::Row(_) if self.inline => slot[WORDS - 1].load(Relaxed) == probe.digest.rest,
+            // A claim writes the rest of its key only after its head, so that may not be there yet.
+            _ => probe.is_key_of(owner),
+        }
+    }
+
+    /// The key's slot and that slot's head.
+    #[inline(always)]
+    fn search(&self, probe: &Probe, owner: impl Fn(u64) -> Owner) -> Option<(usize, u64)> {
+        let mut index = self.home(probe.digest);
+        // Only a damaged table has every bucket flagged.
+        for _ in 0..self.buckets.len() {
+            let bucket = &self.buckets[index];
+            let heads = bucket.each_ref().map(|slot| slot[0].load(Relaxed));
+            // A mask rather than a branch for each slot, which could not be predicted.
+            let mut candidates = heads.iter().enumerate().fold(0u32, |mask, (i, &head)| {
+                mask | u32::from(((head >> 32) as u32 == probe.digest.tag) & (value(head) != 0))
+                    << i
+            });
+            while candidates != 0 {
+                let i = candidates.trailing_zeros() as usize % BUCKET_SLOTS;
+                if self.confirms(&bucket[i], probe, owner(heads[i])) {
+                    return Some((index * BUCKET_SLOTS + i, heads[i]));
+                }
+                candidates &= candidates - 1;
+            }
+            if heads[0] & OVERFLOW_BIT == 0 {
+                break;
+            }
+            index = self.after(index);
+        }
+        None
+    }
+
+    /// An insert has found its key in `slot`.
+    #[inline(always)]
+    fn contend(&self, slot: usize, head: u64, position: u32) -> Outcome {
+        match self.owner_in_insert(head) {
+            Owner::Row(row) => Outcome::Present { row },
+            Owner::Position(earlier) if earlier <= position => Outcome::Lost { earlier },
+            Owner::Position(_) => {
+                let bid = with_value(head, self.high_water + position + 1);
+                let rival = self.slot(slot)[0].fetch_min(bid, Relaxed);
+                Outcome::against(position, value(rival) - 1 - self.high_water)
+            }
+        }
+    }
+
+    /// The buckets that a key in `slot` passed.
+    fn passed(&self, slot: u32, digest: &Digest) -> impl Iterator<Item = usize> {
+        let buckets =
+            std::iter::successors(Some(self.home(digest)), |&index| Some(self.after(index)));
+        buckets.take_while(move |&index| index != slot as usize / BUCKET_SLOTS)
+    }
+
+    /// Other threads change the flag of a bucket's first slot meanwhile, so only there is the
+    /// price of an atomic update paid.
+    #[inline(always)]
+    fn set_value(&self, slot: u32, new: u32) {
+        let head = &self.slot(slot as usize)[0];
+        let seen = head.load(Relaxed);
+        if (slot as usize).is_multiple_of(BUCKET_SLOTS) {
+            head.fetch_xor(u64::from(value(seen) ^ new), Relaxed);
+        } else {
+            head.store(with_value(seen, new), Relaxed);
+        }
+    }
+}
+
+impl<const WORDS: usize> Slots for Flat<'_, WORDS> {
+    #[inline(always)]
+    fn home(&self, digest: &Digest) -> usize {
+        2 * digest.line(self.buckets.len() / 2) + digest.half as usize
+    }
+
+    #[inline(always)]
+    fn prefetch_home(&self, digest: &Digest) {
+        prefetch(self.buckets, self.home(digest));
+    }
+
+    #[inline(always)]
+    fn prefetch_slot(&self, slot: u32) {
+        prefetch(self.buckets.as_flattened(), slot as usize);
+    }
+
+    #[inline(always)]
+    fn find(&self, probe: &Probe) -> Option<u32> {
+        let (_, head) = self.search(probe, |head| Owner::Row(value(head) - 1))?;
+        Some(value(head) - 1).filter(|&row| row < self.capacity)
+    }
+
+    #[inline(always)]
+    fn claim(&self, probe: &Probe, position: u32, refused: bool) -> Outcome {
+        if let Some((slot, head)) = self.search(probe, |head| self.owner_in_insert(head)) {
+            return self.contend(slot, head, position);
+        }
+        if refused || self.full.load(Relaxed) {
+            return Outcome::NoSlot;
+        }
+        // No slot empties during this pass, and all occurrences of a key try the same slots in the
+        // same order, so they meet in one.
+        let tag = probe.digest.tag;
+        let bid = u64::from(tag) << 32 | u64::from(self.high_water + position + 1);
+        let mut index = self.home(probe.digest);
+        for _ in 0..self.buckets.len() {
+            let bucket = &self.buckets[index];
+            let mut worth_a_try = bucket.iter().enumerate().fold(0u32, |mask, (i, slot)| {
+                let head = slot[0].load(Relaxed);
+                mask | u32::from((value(head) == 0) | ((head >> 32) as u32 == tag)) << i
+            });
+            while worth_a_try != 0 {
+                let i = worth_a_try.trailing_zeros() as usize % BUCKET_SLOTS;
+                let (slot, number) = (&bucket[i], index * BUCKET_SLOTS + i);
+                let if_empty = |head| (value(head) == 0).then_some(bid | head & OVERFLOW_BIT);
+                let Err(head) = slot[0].fetch_update(Relaxed, Relaxed, if_empty) else {
+                    slot.get(1).inspect(|rest| rest.store(probe.digest.rest, Relaxed));
+                    return Outcome::Holder { slot: number as u32, row: 0 };
+                };
+                if (head >> 32) as u32 == tag
+                    && self.confirms(slot, probe, self.owner_in_insert(head))
+                {
+                    return self.contend(number, head, position);
+                }
+                worth_a_try &= worth_a_try - 1;
+            }
+            index = self.after(index);
+        }
+        self.full.store(true, Relaxed);
+        Outcome::NoSlot
+    }
+
+    #[inline(always)]
+    fn settle(&self, slot: u32, digest: &Digest, position: u32, row: u32) -> bool {
+        for index in self.passed(slot, digest) {
+            if self.passes[index].fetch_add(1, Relaxed) == 0 {
+                self.buckets[index][0][0].fetch_or(OVERFLOW_BIT, Relaxed);
+            }
+        }
+        let moves = row != self.high_water + position;
+        if moves {
+            self.set_value(slot, row + 1);
+        }
+        moves
+    }
+
+    fn release(&self, slot: u32, _: &Digest) {
+        self.set_value(slot, 0);
+    }
+
+    #[inline(always)]
+    fn mark(&self, probe: &Probe, position: u32) -> Outcome {
+        let Some((slot, head)) = self.search(probe, |head| self.owner_in_erase(head)) else {
+            return Outcome::NoSlot;
+        };
+        if let Owner::Position(earlier) = self.owner_in_erase(head)
+            && earlier <= position
+        {
+            return Outcome::Lost { earlier };
+        }
+        let rival = self.slot(slot)[0].fetch_max(with_value(head, VALUE_MASK - position), Relaxed);
+        match self.owner_in_erase(rival) {
+            Owner::Row(row) => Outcome::Holder { slot: slot as u32, row },
+            Owner::Position(rival) => Outcome::against(position, rival),
+        }
+    }
+
+    #[inline(always)]
+    fn remove(&self, slot: u32, digest: &Digest) {
+        self.set_value(slot, 0);
+        for index in self.passed(slot, digest) {
+            if self.passes[index].fetch_sub(1, Relaxed) == 1 {
+                self.buckets[index][0][0].fetch_and(!OVERFLOW_BIT, Relaxed);
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Finding keys, and the neighbours of keys.
+
+use anyhow::Result;
+use bytemuck::Pod;
+use tch::{Kind, Tensor};
+
+use super::batch::{BLOCK, Batch, block_starts, workers_for};
+use super::slots::{Slots, with_slots};
+use super::update::NO_ROW;
+use crate::hashmap::key::MAX_KEY_DIM;
+use crate::hashmap::map::{Keys, Map};
+use crate::torch::TensorExt;
+
+fn find_block(slots: &impl Slots, batch: &Batch, start: usize, rows: &mut [u32]) {
+    batch.probe(slots, start, rows.len(), |offset, probe| {
+        rows[offset] = slots.find(probe).unwrap_or(NO_ROW);
+    });
+}
+
+pub fn find(map: &Map, keys: &Keys, indices: &mut Tensor, found: &mut Tensor) -> Result<()> {
+    let batch = Batch::new(map, keys.tensor.as_slice()?)?;
+    let (indices, found) = (indices.as_mut_slice::<u32>()?, found.as_mut_slice::<u8>()?);
+    let blocks = indices.chunks_mut(BLOCK).zip(found.chunks_mut(BLOCK)).zip(block_starts());
+    with_slots!(map, 0, 0, |slots| {
+        workers_for(keys.count)?.for_each(blocks, |((rows, found), start)| {
+            find_block(slots, &batch, start, rows);
+            found.iter_mut().zip(rows).for_each(|(found, row)| *found = u8::from(*row != NO_ROW));
+        });
+    });
+    Ok(())
+}
+
+pub fn find_neighbors(map: &Map, keys: &Keys, offsets: &Keys, rows: &mut Tensor) -> Result<()> {
+    let format = map.layout.format;
+    let sums = Sums {
+        keys: keys.tensor.as_slice()?,
+        offsets: offsets.tensor.as_slice()?,
+        dim: format.dim,
+    };
+    let write_sums = match format.kind {
+        Kind::Int16 => Sums::write::<i16>,
+        Kind::Int => Sums::write::<i32>,
+        _ => Sums::write::<i64>,
+    };
+    let batch = Batch::new(map, &[])?;
+    let rows = rows.as_mut_slice::<u32>()?;
+    with_slots!(map, 0, 0, |slots| {
+        workers_for(rows.len())?.for_each(
+            rows.chunks_mut(BLOCK).zip(block_starts()),
+            |(rows, start)| {
+                let mut storage = [0u64; BLOCK * MAX_KEY_DIM];
+                let shifted = bytemuck::cast_slice_mut(&mut storage);
+                let in_range = &mut [true; BLOCK][..rows.len()];
+                write_sums(&sums, start, shifted, in_range);
+                find_block(slots, &batch.with_keys(shifted), 0, rows);
+                for (row, &mut in_range) in rows.iter_mut().zip(in_range) {
+                    *row = if in_range { *row } else { NO_ROW };
+                }
+            },
+        );
+    });
+    Ok(())
+}
+
+/// Each key plus each offset, the offset varying fastest.
+struct Sums<'a> {
+    keys: &'a [u8],
+    offsets: &'a [i64],
+    dim: usize,
+}
+
+impl Sums<'_> {
+    /// Writes the sums from `start` on, and clears the flags of those that leave the dtype.
+    fn write<T: Pod + Into<i64> + TryFrom<i64>>(
+        &self,
+        start: usize,
+        sums: &mut [u8],
+        in_range: &mut [bool],
+    ) {
+        let keys: &[T] = bytemuck::cast_slice(self.keys);
+        let offset_count = self.offsets.len() / self.dim;
+        let (mut key, mut offset) = (start / offset_count, start % offset_count);
+        let sums = bytemuck::cast_slice_mut::<u8, T>(sums).chunks_exact_mut(self.dim);
+        for (sum, in_range) in sums.zip(in_range) {
+            let terms = keys[key * self.dim..].iter().zip(&self.offsets[offset * self.dim..]);
+            for (element, (&base, &step)) in sum.iter_mut().zip(terms) {
+                match base.into().checked_add(step).and_then(|sum| T::try_from(sum).ok()) {
+                    Some(value) => *element = value,
+                    None => *in_range = false,
+                }
+            }
+            (key, offset) =
+                if offset + 1 == offset_count { (key + 1, 0) } else { (key, offset + 1) };
+        }
+    }
+}

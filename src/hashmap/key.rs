@@ -1,0 +1,143 @@
+//! Key formats and the hash function. `kernels/hashmap/key.cuh` computes the same digests.
+
+use anyhow::{Result, bail, ensure};
+use tch::Kind;
+
+use crate::cuda::shared_constants;
+
+pub const MAX_KEY_DIM: usize = 6;
+
+shared_constants! {
+    /// The most 32-bit words of a key that a digest holds exactly.
+    pub const INLINE_WORDS: usize = 3;
+    /// The lowest bits of this many last axes stay out of the hash, so that nearby voxels share a
+    /// cache line.
+    const LOCAL_AXES: usize = 2;
+    const MIX_CHUNK: u64 = 0x9e37_79b9_7f4a_7c15;
+    const MIX_FINAL: u64 = 0xd6e8_feb8_6659_fd93;
+    const MIX_SECOND_WORD: u32 = 0x85eb_ca6b;
+    const MIX_THIRD_WORD: u32 = 0xc2b2_ae35;
+}
+
+#[derive(Clone, Copy)]
+pub struct KeyFormat {
+    pub kind: Kind,
+    pub dim: usize,
+}
+
+impl KeyFormat {
+    /// `names` are the arguments that gave the dtype and the width.
+    pub fn new(dtype: &str, dim: i64, names: [&str; 2]) -> Result<Self> {
+        let kind = match dtype {
+            "int16" => Kind::Int16,
+            "int32" => Kind::Int,
+            "int64" => Kind::Int64,
+            _ => bail!("{} must be int16, int32 or int64, got {dtype}", names[0]),
+        };
+        ensure!(
+            (1..=MAX_KEY_DIM as i64).contains(&dim),
+            "{} must be 1 to {MAX_KEY_DIM}, got {dim}",
+            names[1]
+        );
+        Ok(Self { kind, dim: dim as usize })
+    }
+
+    pub fn element_bytes(self) -> usize {
+        self.kind.elt_size_in_bytes()
+    }
+
+    pub fn bytes(self) -> usize {
+        self.element_bytes() * self.dim
+    }
+
+    pub fn words(self) -> usize {
+        self.bytes().div_ceil(4)
+    }
+
+    /// A different small number for each format.
+    pub fn number(self) -> usize {
+        (self.element_bytes() / 4) * MAX_KEY_DIM + self.dim - 1
+    }
+
+    /// The function that digests packed keys of this format. Only it is compiled per format.
+    pub fn digester(self) -> fn(&[u8], &mut [Digest]) {
+        fn by_dim<const ELEMENT_BYTES: usize>(dim: usize) -> fn(&[u8], &mut [Digest]) {
+            [
+                digest_all::<ELEMENT_BYTES, 1>,
+                digest_all::<ELEMENT_BYTES, 2>,
+                digest_all::<ELEMENT_BYTES, 3>,
+                digest_all::<ELEMENT_BYTES, 4>,
+                digest_all::<ELEMENT_BYTES, 5>,
+                digest_all::<ELEMENT_BYTES, 6>,
+            ][dim - 1]
+        }
+        match self.element_bytes() {
+            2 => by_dim::<2>(self.dim),
+            4 => by_dim::<4>(self.dim),
+            _ => by_dim::<8>(self.dim),
+        }
+    }
+}
+
+/// All that a backend needs to place a key.
+#[derive(Clone, Copy, Default)]
+pub struct Digest {
+    /// Scaled to the table, this picks a 128-byte line.
+    region: u32,
+    /// Which half of that line: 0 or 1.
+    pub half: u32,
+    /// A fingerprint. With `rest`, it identifies a key of up to `INLINE_WORDS` words exactly.
+    pub tag: u32,
+    /// The second and third words of such a key.
+    pub rest: u64,
+}
+
+impl Digest {
+    pub fn line(&self, line_count: usize) -> usize {
+        ((u64::from(self.region) * line_count as u64) >> 32) as usize
+    }
+}
+
+fn digest_all<const ELEMENT_BYTES: usize, const DIM: usize>(keys: &[u8], digests: &mut [Digest]) {
+    for (key, out) in keys.chunks_exact(ELEMENT_BYTES * DIM).zip(digests) {
+        *out = digest::<ELEMENT_BYTES, DIM>(key);
+    }
+}
+
+#[inline(always)]
+fn digest<const ELEMENT_BYTES: usize, const DIM: usize>(key: &[u8]) -> Digest {
+    let mut chunks = [0u64; MAX_KEY_DIM];
+    for (chunk, bytes) in chunks.iter_mut().zip(key.chunks(8)) {
+        let mut padded = [0; 8];
+        padded[..bytes.len()].copy_from_slice(bytes);
+        *chunk = u64::from_le_bytes(padded);
+    }
+    let words = [chunks[0] as u32, (chunks[0] >> 32) as u32, chunks[1] as u32];
+
+    let mut local = 0;
+    for axis in (DIM.saturating_sub(LOCAL_AXES)..DIM).rev() {
+        let bit = 8 * ELEMENT_BYTES * axis;
+        local = 2 * local + (chunks[bit / 64] >> (bit % 64)) as u32 % 2;
+        chunks[bit / 64] &= !(1 << (bit % 64));
+    }
+    let mut hash = MIX_FINAL;
+    for chunk in &chunks[..key.len().div_ceil(8)] {
+        hash = (hash ^ chunk).wrapping_mul(MIX_CHUNK);
+        hash ^= hash >> 32;
+    }
+    hash = hash.wrapping_mul(MIX_FINAL);
+
+    let tag = if key.len() <= 4 * INLINE_WORDS {
+        // Given the other two words this is one-to-one in the first, and it varies on any plane.
+        (words[0].wrapping_add(words[1].wrapping_mul(MIX_SECOND_WORD)))
+            .wrapping_add(words[2].wrapping_mul(MIX_THIRD_WORD))
+    } else {
+        (hash as u32).wrapping_add(local)
+    };
+    Digest {
+        region: (hash >> 32) as u32,
+        half: (local ^ (hash >> 31) as u32) % 2,
+        tag,
+        rest: u64::from(words[1]) | u64::from(words[2]) << 32,
+    }
+}

@@ -1,0 +1,91 @@
+//! Making, growing and emptying a map.
+//!
+//! The shim wraps the first two as `hashmap_create` and `hashmap_reserve`, passing `fresh`, a new
+//! empty tensor, so that no compiler takes two calls for one.
+
+use anyhow::{Result, ensure};
+use tch::{Device, Kind, Tensor};
+
+use super::diagnostics::live_rows;
+use super::key::KeyFormat;
+use super::layout::{Backend, Layout, MAX_CAPACITY};
+use super::map::Map;
+use super::scratch::Scratch;
+use super::{cpu, cuda};
+use crate::torch::{Call, Operator, TensorExt};
+
+pub const CREATE: Operator = Operator {
+    schema: "_hashmap_create(Tensor fresh, SymInt capacity, int key_dim, str backend) \
+             -> (Tensor table, Tensor key_buffer)",
+    waits: false,
+    run: hashmap_create,
+};
+
+fn hashmap_create(call: &Call) -> Result<Vec<Tensor>> {
+    let fresh: &Tensor = call.get("fresh")?;
+    let format =
+        KeyFormat::new(fresh.dtype_name(), call.get("key_dim")?, ["key_dtype", "key_dim"])?;
+    let layout = Layout::new(Backend::parse(call.get("backend")?)?, format, capacity(call)?);
+    Ok(allocate(&layout, fresh.device())?.into())
+}
+
+pub const RESERVE: Operator = Operator {
+    schema: "_hashmap_reserve(Tensor fresh, Tensor table, Tensor key_buffer, SymInt capacity) \
+             -> (Tensor table, Tensor key_buffer)",
+    waits: false,
+    run: hashmap_reserve,
+};
+
+/// Reads only the old heap and keys, so it also mends damaged slots.
+fn hashmap_reserve(call: &Call) -> Result<Vec<Tensor>> {
+    let old = Map::of_call(call)?;
+    let Layout { backend, format, capacity: old_capacity, .. } = old.layout;
+    let layout = Layout::new(backend, format, capacity(call)?.max(old_capacity));
+    let [table, key_buffer] = allocate(&layout, old.device)?;
+
+    let lock = old.lock_to_read();
+    let heap_words = old.layout.heap().end as i64;
+    table.f_narrow(0, 0, heap_words)?.f_copy_(&old.table.f_narrow(0, 0, heap_words)?)?;
+    key_buffer.f_narrow(0, 0, old_capacity as i64)?.f_copy_(old.key_buffer)?;
+    let live = live_rows(&old)?;
+    drop(lock);
+
+    let map = Map::new(&table, &key_buffer)?;
+    let scratch = Scratch::for_insert(old_capacity, map.device)?;
+    match map.device {
+        Device::Cpu => cpu::rebuild(&map, &live, &scratch)?,
+        _ => cuda::rebuild(&map, &live, &scratch)?,
+    }
+    Ok(vec![table, key_buffer])
+}
+
+pub const CLEAR: Operator = Operator {
+    schema: "hashmap_clear(Tensor(a!) table, Tensor key_buffer) -> ()",
+    waits: false,
+    run: hashmap_clear,
+};
+
+fn hashmap_clear(call: &Call) -> Result<Vec<Tensor>> {
+    let map = Map::of_call(call)?;
+    let _lock = map.lock_to_write();
+    let _ = map.table.shallow_clone().f_zero_()?;
+    Ok(vec![])
+}
+
+fn capacity(call: &Call) -> Result<usize> {
+    let capacity: i64 = call.get("capacity")?;
+    ensure!(
+        (0..=MAX_CAPACITY as i64).contains(&capacity),
+        "capacity must be 0 to {MAX_CAPACITY}, got {capacity}"
+    );
+    Ok(capacity as usize)
+}
+
+/// The table and key buffer of an empty map.
+fn allocate(layout: &Layout, device: Device) -> Result<[Tensor; 2]> {
+    let key_shape = [layout.capacity as i64, layout.format.dim as i64];
+    Ok([
+        Tensor::f_zeros([layout.length as i64], (Kind::Int, device))?,
+        Tensor::f_zeros(key_shape, (layout.format.kind, device))?,
+    ])
+}

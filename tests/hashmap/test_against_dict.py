@@ -1,0 +1,180 @@
+"""The operators' results, against a dict."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from map_model import KEY_DTYPES, CheckedMap, as_tuples, distinct_keys, new_map, ops
+from support import threads
+
+STEPS = st.lists(
+    st.tuples(
+        st.sampled_from(["insert"] * 4 + ["erase"] * 3 + ["find", "reserve", "clear"]),
+        st.lists(st.integers(0, 149), max_size=120),
+    ),
+    max_size=14,
+)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "key_dim"), [(torch.int16, 1), (torch.int32, 3), (torch.int64, 3)], ids=str
+)
+@given(capacity=st.integers(0, 100), steps=STEPS)
+def test_random_sequences(device, backend, dtype, key_dim, capacity, steps):
+    torch.manual_seed(capacity)
+    universe = distinct_keys(150, "cpu", key_dim, dtype)
+    map_ = CheckedMap(capacity, device, backend, key_dim, dtype)
+    for action, picks in steps:
+        if action == "clear":
+            map_.clear()
+        elif action == "reserve":
+            map_.reserve(len(picks))
+        else:
+            getattr(map_, action)(universe[picks])
+    map_.check()
+    map_.find(universe)
+
+
+def churn(map_, universe, rounds, batch):
+    def draw(count):
+        return universe[torch.randint(len(universe), (count,))]
+
+    for _ in range(rounds):
+        map_.insert(draw(batch))
+        map_.erase(draw(batch // 2))
+        map_.erase(draw(batch // 40))
+        map_.insert(draw(batch // 40))
+    map_.check()
+    map_.find(universe)
+
+
+@pytest.mark.parametrize("key_dim", range(1, 7))
+@pytest.mark.parametrize("dtype", KEY_DTYPES, ids=str)
+def test_every_key_format(device, dtype, key_dim, backend):
+    limits = torch.iinfo(dtype)
+    extremes = torch.tensor([0, 1, -1, limits.min, limits.max], dtype=dtype)
+    # Keys that differ in one element only, and hold each value that could pass for a marker.
+    universe = extremes[torch.randint(5, (1500, key_dim))]
+    universe = torch.cat([universe, distinct_keys(1500, "cpu", key_dim, dtype)])
+    churn(CheckedMap(2500, device, backend, key_dim, dtype), universe, rounds=2, batch=3000)
+
+
+@pytest.mark.parametrize("thread_count", [1, 7])
+@pytest.mark.parametrize("key_dim", [3, 4])
+def test_large_batches_on_any_number_of_threads(device, backend, key_dim, thread_count):
+    universe = distinct_keys(30_000, "cpu", key_dim)
+    with threads(thread_count):
+        map_ = CheckedMap(26_000, device, backend, key_dim)
+        churn(map_, universe, rounds=3, batch=40_000)
+        map_.reserve(70_000)
+        map_.check()
+
+
+@pytest.mark.parametrize("pattern", ["lattice", "line", "multiples", "runs", "one key"])
+def test_regular_keys(device, backend, pattern):
+    index = torch.arange(20_000, dtype=torch.int32)
+    zero = torch.zeros_like(index)
+    columns = {
+        "lattice": [index // 729 - 9, index // 27 % 27 - 9, index % 27 - 9],
+        "line": [zero, zero, index],
+        "multiples": [index * 1024, index % 7 * 1024, zero],
+        "runs": [index // 5 % 1000, zero, zero],
+        "one key": [zero, zero, zero],
+    }
+    keys = torch.stack(columns[pattern], dim=1)
+    map_ = CheckedMap(len(keys), device, backend)
+    map_.insert(keys)
+    map_.insert(keys.flip(0))
+    map_.erase(keys[5000:])
+    map_.check()
+
+
+def test_an_erased_slot_hides_no_live_key(device, backend):
+    keys = torch.arange(1000)
+    map_ = CheckedMap(1000, device, backend, 1, torch.int64)
+    map_.insert(keys)
+    map_.erase(keys[::2])
+    map_.insert(keys[1::2])
+    map_.check()
+    map_.erase(keys[1::2])
+    map_.check()
+    assert not map_.rows
+
+
+@pytest.mark.parametrize("capacity", [0, 1, 50, 20_000])
+@pytest.mark.parametrize("excess", [1, 100_000])
+def test_a_batch_that_does_not_fit_is_refused_whole(device, backend, capacity, excess):
+    keys = distinct_keys(capacity + excess)
+    map_ = CheckedMap(capacity, device, backend)
+    map_.insert(keys[: capacity // 2])
+    key_buffer = map_.state[1].clone()
+    map_.insert(keys.flip(0))
+    assert map_.refusals == 1
+    assert torch.equal(map_.state[1], key_buffer)
+    map_.check()
+    map_.insert(keys[:capacity].repeat(2, 1))
+    assert len(map_.rows) == capacity
+    map_.check()
+
+
+def test_a_flat_table_keeps_no_trace_of_erased_keys_or_refused_batches(device):
+    """A slot's first word is its state; the counts of passing keys end the table."""
+    capacity, keys = 4096, distinct_keys(40_000, device)
+    table, key_buffer = new_map(capacity, device)
+    for start in range(0, 32_768, capacity):
+        ops.hashmap_insert(table, key_buffer, keys[start : start + capacity - 10])
+        ops.hashmap_insert(table, key_buffer, keys)
+        ops.hashmap_erase(table, key_buffer, keys[start : start + 100])
+        ops.hashmap_erase(table, key_buffer, keys)
+    slots_start = 32 + capacity
+    slots_end = slots_start + 16 * len(ops.hashmap_bucket_sizes(table, key_buffer))
+    assert not table[slots_start:slots_end:4].any()
+    assert not table[slots_end:].any()
+
+
+@pytest.mark.parametrize("key_dim", [1, 3, 5])
+@pytest.mark.parametrize("dtype", KEY_DTYPES, ids=str)
+def test_a_map_moves_between_devices(cuda, backend, dtype, key_dim):
+    universe = distinct_keys(3000, "cpu", key_dim, dtype)
+    map_ = CheckedMap(2800, "cpu", backend, key_dim, dtype)
+    for device in [cuda, "cpu", cuda]:
+        sizes = ops.hashmap_bucket_sizes(*map_.state)
+        map_.move(device)
+        assert torch.equal(ops.hashmap_bucket_sizes(*map_.state).cpu(), sizes.cpu())
+        churn(map_, universe, rounds=1, batch=4000)
+
+
+@pytest.mark.parametrize("distinct", [2_000_000, 1_980_000, 200_000])
+def test_millions_of_keys_get_the_same_rows_on_both_devices(cuda, backend, distinct):
+    keys = distinct_keys(distinct)[torch.randperm(2_000_000) % distinct]
+
+    def run(device):
+        state, batch = new_map(len(keys), device, backend), keys.to(device)
+        return [
+            *ops.hashmap_insert(*state, batch),
+            ops.hashmap_erase(*state, batch[:1_200_000]),
+            *ops.hashmap_insert(*state, batch.flip(0)),
+            *ops.hashmap_find(*state, batch),
+            state[1],
+        ]
+
+    for ours, reference in zip(run(cuda), run("cpu"), strict=True):
+        assert torch.equal(ours.cpu(), reference)
+
+
+@pytest.mark.parametrize("dtype", KEY_DTYPES, ids=str)
+def test_find_neighbors_treats_a_sum_outside_the_dtype_as_missing(device, backend, dtype):
+    limits = torch.iinfo(dtype)
+    values = torch.tensor([limits.min, limits.min + 1, -1, 0, 1, limits.max - 1, limits.max])
+    keys = torch.cartesian_prod(values, values, values).to(dtype)
+    steps = torch.tensor([-1, 0, 1])
+    offsets = torch.cat([torch.cartesian_prod(steps, steps, steps), torch.tensor([[2**32, 0, 0]])])
+    map_ = CheckedMap(len(keys), device, backend, 3, dtype)
+    map_.insert(keys[torch.randperm(len(keys))[:250]])
+    rows = ops.hashmap_find_neighbors(*map_.state, keys.to(device), offsets.to(device))
+    assert rows.dtype == torch.int32
+    assert rows.tolist() == [
+        [map_.rows.get((x + dx, y + dy, z + dz), -1) for dx, dy, dz in offsets.tolist()]
+        for x, y, z in as_tuples(keys)
+    ]
