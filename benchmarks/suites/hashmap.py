@@ -1,0 +1,91 @@
+"""The flat map beside cuCollections on CUDA, and beside torch.unique and Open3D on the CPU."""
+
+import importlib.util
+
+import torch
+
+from ..harness import Row, median_ms, note_absent
+from ..map_inputs import (
+    SCANS,
+    OurMap,
+    pack,
+    random_keys,
+    scan_keys,
+    scan_voxels,
+    time_operation,
+    with_repeats,
+)
+from ..peers import cuco
+
+# An H100's random accesses to its memory in a millisecond: reads, and 128-bit compare-and-swaps.
+# They bound a batch of distinct random keys, once the table is far larger than the L2 cache.
+H100_RATES = {"find": 33e6, "insert": 12.7e6, "erase": 14e6}
+
+
+def cases(size, device):
+    """Each is a name, an operation, the keys that the map holds, and the call's arguments."""
+    keys, absent = random_keys(2 * size, device).split(size)
+    none = keys[:0]
+    yield "insert, all distinct", "insert", none, [keys]
+    yield "insert, 99% distinct", "insert", none, [with_repeats(keys, 0.99)]
+    yield "insert, 10% distinct", "insert", none, [with_repeats(keys, 0.1)]
+    yield "find, hits", "find", keys, [with_repeats(keys, 1)]
+    yield "find, misses", "find", keys, [absent]
+    yield "erase", "erase", keys, [with_repeats(keys, 1)]
+    steps = torch.tensor([-1, 0, 1], device=device)
+    for name in SCANS:
+        if (points := scan_keys(name, size, device)) is not None:
+            yield f"insert, voxel keys of {name}", "insert", none, [points]
+            voxels = scan_voxels(name, size, device)
+            offsets = torch.cartesian_prod(steps, steps, steps)
+            yield f"27 neighbours, voxels of {name}", "find_neighbors", voxels, [voxels, offsets]
+
+
+def time_cuco(operation, held, keys, *offsets):
+    arguments = pack(held), pack(keys), *(pack(vectors, origin=0) for vectors in offsets)
+    return min(
+        time_operation(
+            cuco.StaticMap(scheme, len(keys), operation == "erase"), operation, *arguments
+        )
+        for scheme in cuco.SCHEMES
+    )
+
+
+def time_unique(keys, **options):
+    def call():
+        return torch.unique(keys, return_inverse=True, **options)
+
+    return median_ms(call, keys.device.type), len(call()[0])
+
+
+def time_peers(name, operation, held, arguments, present):
+    """Each is a peer's name, its time and its count."""
+    keys = arguments[0]
+    if "cuCollections" in present:
+        yield "cuCollections", *time_cuco(operation, held, *arguments)
+    elif operation == "insert":
+        yield "torch.unique, packed keys", *time_unique(pack(keys))
+    if "Open3D" in present and operation != "find_neighbors":
+        from ..peers.open3d_map import Open3DSet
+
+        yield "Open3D", *time_operation(Open3DSet(len(keys)), operation, held, keys)
+    if name == "insert, all distinct":
+        yield "torch.unique(dim=0)", *time_unique(keys, dim=0)
+
+
+def run(device, sizes):
+    peer = "cuCollections" if device == "cuda" else "Open3D"
+    found = cuco.LIBRARY.exists() if device == "cuda" else importlib.util.find_spec("open3d")
+    if not found:
+        note_absent(f"{peer}, which is not installed")
+    on_h100 = device == "cuda" and "H100" in torch.cuda.get_device_name()
+    for size in sizes or [10_000, 100_000, 1_000_000, *[16_000_000] * (device == "cuda")]:
+        for name, operation, held, arguments in cases(size, device):
+            ours, count = time_operation(OurMap(arguments[0]), operation, held, *arguments)
+            is_bound = name in ("insert, all distinct", "insert, 99% distinct") or len(held)
+            rate = on_h100 and size >= 10_000_000 and is_bound and H100_RATES.get(operation)
+            floor = size / rate if rate else None
+            peers = list(time_peers(name, operation, held, arguments, [peer] if found else []))
+            for peer_name, theirs, their_count in peers or [("", None, count)]:
+                assert count == their_count, f"{name}: we count {count}, {peer_name} {their_count}"
+                yield Row(name, size, ours, peer_name, theirs, floor=floor)

@@ -1,0 +1,95 @@
+"""State comes from files, so a table may hold anything."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from map_model import distinct_keys, new_map, ops
+
+CAPACITY = 300
+MARGIN = 4096
+
+
+def fenced(tensor):
+    """A copy in the middle of a larger tensor, and the margins around it."""
+    whole = tensor.new_full((tensor.numel() + 2 * MARGIN,), 77)
+    return whole[MARGIN:-MARGIN].view_as(tensor).copy_(tensor), [whole[:MARGIN], whole[-MARGIN:]]
+
+
+@pytest.mark.parametrize("key_dim", [1, 3, 5])
+@given(
+    seed=st.integers(0, 2**31),
+    share=st.sampled_from([0.01, 0.2, 1.0]),
+    # Small numbers pass for rows and links, which large ones seldom do.
+    span=st.sampled_from(
+        [(0, 24), (0, 700), (-(2**31), -(2**31) + 700), (-(2**31), 2**31), (-1, 0)]
+    ),
+)
+def test_no_operator_hangs_or_strays(device, backend, key_dim, seed, share, span):
+    torch.manual_seed(seed)
+    keys = distinct_keys(500, device, key_dim)
+    table, key_buffer = new_map(CAPACITY, device, backend, key_dim)
+    ops.hashmap_insert(table, key_buffer, keys[:250])
+    ops.hashmap_erase(table, key_buffer, keys[:50])
+    noise = torch.randint(*span, table.shape, device=device).int()
+    table, table_margins = fenced(noise.where(torch.rand(len(table), device=device) < share, table))
+    key_buffer, key_margins = fenced(key_buffer)
+    values, value_margins = fenced(torch.zeros(CAPACITY, device=device))
+
+    state = table, key_buffer
+    for batch in (keys[200:280].repeat(3, 1), keys):
+        rows = [
+            ops.hashmap_insert(*state, batch, values)[0],
+            ops.hashmap_find(*state, batch)[0],
+            ops.hashmap_find_neighbors(*state, batch, keys[:2] * 0),
+            ops.hashmap_active_indices(*state),
+        ]
+        assert all(((row >= -1) & (row < CAPACITY)).all() for row in rows)
+        ops.hashmap_erase(*state, batch)
+    assert ops.hashmap_bucket_sizes(*state).sum() <= CAPACITY
+    try:
+        ops.hashmap_check(*ops.hashmap_reserve(*state, 400))
+    except RuntimeError as error:
+        assert "is damaged" in str(error)
+    assert all((margin == 77).all() for margin in table_margins + key_margins + value_margins)
+
+
+def half_erased(device, backend):
+    keys, state = distinct_keys(100, device), new_map(CAPACITY, device, backend)
+    ops.hashmap_insert(*state, keys)
+    ops.hashmap_erase(*state, keys[:50])
+    return keys, *state
+
+
+def test_reserve_rebuilds_the_slots_from_the_heap_and_the_keys(device, backend):
+    keys, table, key_buffer = half_erased(device, backend)
+    table[32 + CAPACITY :].random_()
+    with pytest.raises(RuntimeError, match="does not find the key in row"):
+        ops.hashmap_check(table, key_buffer)
+    indices, _ = ops.hashmap_find(*ops.hashmap_reserve(table, key_buffer, 0), keys)
+    assert indices.tolist() == [-1] * 50 + list(range(50, 100))
+
+
+@pytest.mark.parametrize(
+    ("word", "value", "message"),
+    [
+        (0, 301, "301 rows used"),
+        (1, 101, "101 freed"),
+        (2, -1, "-1 refusals"),
+        (32, 1, "free rows are not distinct"),
+        (32, 100, "rows below 100"),
+    ],
+)
+def test_check_names_a_fault_of_the_heap(device, word, value, message):
+    _, table, key_buffer = half_erased(device, "flat")
+    table[word] = value
+    with pytest.raises(RuntimeError, match=message):
+        ops.hashmap_check(table, key_buffer)
+
+
+def test_check_names_two_rows_with_one_key(device, backend):
+    _, table, key_buffer = half_erased(device, backend)
+    key_buffer[70] = key_buffer[60]
+    with pytest.raises(RuntimeError, match=r"rows (60 and 70|70 and 60) hold the same key"):
+        ops.hashmap_check(*ops.hashmap_reserve(table, key_buffer, 0))
