@@ -1,20 +1,28 @@
-"""Builds the Rust library against the torch that is installed. Metadata is in pyproject.toml."""
+"""Builds the Rust library against the user's torch. Metadata is in pyproject.toml."""
 
 import os
+import sys
 from pathlib import Path
 
-import torch
 from setuptools import setup
-from setuptools_rust import RustExtension
+from setuptools_rust import RustExtension, build_rust
 
-# Left to itself, torch-sys would ask whichever `python` is first on PATH.
-os.environ["LIBTORCH"] = str(Path(torch.__file__).parent)
-os.environ["LIBTORCH_CXX11_ABI"] = str(int(torch.compiled_with_cxx11_abi()))
+sys.path.insert(0, str(Path(__file__).parent / "build_support"))
+from with_torch import cargo_environment, require_torch
 
-# The package compares this with the running torch before it loads the library.
-Path("python/spatial_hash/_built_for.py").write_text(f'TORCH_VERSION = "{torch.__version__}"\n')
+
+class BuildForTorch(build_rust):
+    def run_for_extension(self, extension: RustExtension) -> None:
+        torch = require_torch()
+        os.environ.update(cargo_environment(torch))
+        super().run_for_extension(extension)
+        # The package compares this with the running torch before it loads the library.
+        library = Path(self.get_dylib_ext_path(extension, extension.name))
+        library.with_name("_built_for.py").write_text(f'TORCH_VERSION = "{torch.version}"\n')
+
 
 setup(
     rust_extensions=[RustExtension("spatial_hash._native", features=["python"], debug=False)],
+    cmdclass={"build_rust": BuildForTorch},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )
