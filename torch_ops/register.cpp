@@ -1,12 +1,16 @@
 // Registers every operator that Rust lists, each with the same boxed kernel. Adding an operator
 // therefore needs no C++: its schema stands beside its Rust function.
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/csrc/autograd/variable.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+#include <torch/headeronly/version.h>
 #include <torch/library.h>
 
+#include <cstdio>
 #include <list>
 #include <utility>
 
@@ -66,26 +70,45 @@ class Arguments {
   std::list<std::vector<double>> float_lists_;
 };
 
+// Rust takes a tensor to be the bytes at its address. This makes that so, or refuses the tensor.
+void expose_memory(const c10::OperatorHandle& op, const c10::Argument& declared,
+                   at::Tensor& tensor) {
+  // A storage can shrink under its tensors, as FSDP's do between uses.
+  const size_t needed = at::detail::computeStorageNbytes(
+      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  const size_t held = tensor.has_storage() ? tensor.storage().nbytes() : 0;
+  TORCH_CHECK(held >= needed, op.schema().name(), ": ", declared.name(), " must have a storage of ",
+              needed, " bytes or more, got ", held);
+
+  const bool is_lazy = tensor.is_conj() || tensor.is_neg();
+  if (declared.alias_info() && declared.alias_info()->isWrite()) {
+    TORCH_CHECK(!is_lazy, op.schema().name(), ": ", declared.name(),
+                " is written in place, so it must not be a conjugated or negated view");
+    // `(a!)` alone does not tell autograd that the data changed.
+    torch::autograd::impl::bump_version(tensor);
+  } else if (is_lazy) {
+    tensor = tensor.detach().clone();
+  }
+}
+
 class RustKernel final : public c10::OperatorKernel {
  public:
   explicit RustKernel(size_t index) : index_(index) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
     const auto& declared = op.schema().arguments();
-    const auto values = torch::jit::last(*stack, declared.size());
+    c10::IValue* values = stack->data() + (stack->size() - declared.size());
     Arguments arguments;
     c10::OptionalDeviceGuard device_guard;
     for (size_t i = 0; i < declared.size(); ++i) {
+      if (values[i].isTensor() && values[i].toTensor().defined()) {
+        at::Tensor& tensor = values[i].toTensor();
+        if (tensor.is_cuda() && !device_guard.current_device()) {
+          device_guard.reset_device(tensor.device());
+        }
+        expose_memory(op, declared[i], tensor);
+      }
       arguments.add(declared[i].name(), values[i]);
-      if (arguments.all.back().type != ArgumentType::Tensor) continue;
-      const at::Tensor& tensor = values[i].toTensor();
-      if (tensor.is_cuda() && !device_guard.current_device()) {
-        device_guard.reset_device(tensor.device());
-      }
-      // `(a!)` alone does not tell autograd that the data changed.
-      if (declared[i].alias_info() && declared[i].alias_info()->isWrite()) {
-        torch::autograd::impl::bump_version(tensor);
-      }
     }
 
     Reply reply;
@@ -117,8 +140,11 @@ void register_rust_operators(torch::Library& library) {
       library.impl(name.c_str(), torch::dispatch(device, std::move(kernel)));
     }
     // No operator records a gradient: the Python layer derives them with torch's own operators.
-    library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Autograd,
-                                               torch::CppFunction::makeFallthrough()));
+    // Torch's fallback for lazy views fails after it has run an operator that writes in place.
+    for (const auto key :
+         {c10::DispatchKey::Autograd, c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
+      library.impl(name.c_str(), torch::dispatch(key, torch::CppFunction::makeFallthrough()));
+    }
   }
 }
 
@@ -158,9 +184,23 @@ void register_factory(torch::Library& library, const char* declaration, Function
                torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, function));
 }
 
+// Python checks this before it loads the library; a C++ program cannot. Throwing from a static
+// initialiser would abort that program, so it is told, and gets no operators.
+bool is_built_for_this_torch() {
+  const uint64_t version = aoti_torch_abi_version();
+  const int major = version >> 56, minor = (version >> 48) & 0xff;
+  if (major == TORCH_VERSION_MAJOR && minor == TORCH_VERSION_MINOR) return true;
+  std::fprintf(stderr,
+               "spatial_hash was built for torch " TORCH_VERSION ", but this is torch %d.%d, so it "
+               "registers no operators. Build it again against this torch.\n",
+               major, minor);
+  return false;
+}
+
 }  // namespace
 
 TORCH_LIBRARY(spatial_hash, library) {
+  if (!is_built_for_this_torch()) return;
   register_rust_operators(library);
   register_factory(library,
                    "hashmap_create(SymInt capacity, int key_dim, ScalarType key_dtype, "

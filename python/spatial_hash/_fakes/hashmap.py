@@ -2,9 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.library import get_ctx, register_fake
+from torch.library import get_ctx
 
 from .._library import native
+from .register import register_fake
 
 
 def _new_map(like: Tensor, capacity: int, key_dim: int, backend: str) -> tuple[Tensor, Tensor]:
