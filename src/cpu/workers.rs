@@ -26,7 +26,9 @@ impl Workers {
         let mut cached = POOL.get().lock().unwrap_or_else(PoisonError::into_inner);
         if cached.as_ref().is_none_or(|pool| pool.current_num_threads() != threads) {
             let builder = ThreadPoolBuilder::new().num_threads(threads);
-            *cached = Some(Arc::new(builder.thread_name(|i| format!("spatial-hash-{i}")).build()?));
+            // With no memory for threads the caller works alone: it may be midway through a change.
+            *cached =
+                builder.thread_name(|i| format!("spatial-hash-{i}")).build().ok().map(Arc::new);
         }
         Ok(Self { pool: cached.clone() })
     }

@@ -194,7 +194,11 @@ fn describe(operator: &Operator, error: &anyhow::Error) -> (Failure, String) {
     if let Some(stack) = message.find("\nException raised from ") {
         message.truncate(stack);
     }
-    let out_of_memory = matches!(error.downcast_ref(), Some(TchError::Torch(text)) if text.contains("out of memory"));
+    let out_of_memory = matches!(
+        error.downcast_ref(),
+        Some(TchError::Torch(text))
+            if text.contains("out of memory") || text.contains("can't allocate memory")
+    );
     let failure = if out_of_memory { Failure::OutOfMemory } else { Failure::Runtime };
     (failure, message.replace("Internal torch error: ", ""))
 }
