@@ -4,18 +4,35 @@ TORCH ?= torch==2.11.0
 
 BIN := $(abspath $(VENV))/bin
 LIBRARY := python/spatial_hash/_native.abi3.so
-SOURCES := Cargo.toml Cargo.lock build.rs setup.py $(shell find src kernels torch_ops -type f)
+SOURCES := Cargo.toml Cargo.lock build.rs setup.py \
+	$(shell find src kernels torch_ops build_support -type f -not -name "*.pyc")
 
-# The environment that setup.py gives cargo, so that both share one build of the dependencies.
-TORCH_DIR = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('platlib'))")/torch
-CARGO = LIBTORCH=$(TORCH_DIR) LIBTORCH_CXX11_ABI=1 LD_LIBRARY_PATH=$(TORCH_DIR)/lib \
-	PYO3_PYTHON=$(BIN)/python PYO3_BUILD_EXTENSION_MODULE=1 cargo
+WITH_TORCH := $(BIN)/python $(abspath build_support/with_torch.py)
 
-.PHONY: test demo bench build lint format
+.PHONY: test test-torch test-installed fuzz demo bench build cpp-example lint format
 
-test: lint
-	$(CARGO) test --release
-	$(BIN)/python -m pytest
+test: lint cpp-example
+	$(WITH_TORCH) cargo test --release
+	$(BIN)/python -m pytest $(ARGS)
+
+# The tests on another torch, in an environment of its own: `make test-torch VERSION=2.13`.
+test-torch:
+	$(if $(VERSION),,$(error name a release of torch, as in: make test-torch VERSION=2.13))
+	$(MAKE) test-installed VENV=.venv-$(VERSION) TORCH="torch==$(VERSION).*"
+
+# Tests an installed copy, and so leaves alone the library that is built in place.
+test-installed: export CARGO_TARGET_DIR = $(abspath $(VENV))/target
+test-installed: export SPATIAL_HASH_CPP_BUILD = $(abspath $(VENV))/cpp
+test-installed: cpp-example
+	$(BIN)/python -m pip install --no-build-isolation --no-deps --force-reinstall .
+	$(BIN)/python -m pytest -o pythonpath=tests $(ARGS)
+
+# Needs cargo-fuzz and a nightly Rust.
+SECONDS ?= 180
+fuzz: $(VENV)/installed
+	set -e; for target in $$(cargo fuzz list); do \
+		$(WITH_TORCH) cargo +nightly fuzz run $$target -- -max_total_time=$(SECONDS) -timeout=30; \
+	done
 
 demo: build
 	$(BIN)/python examples/demo.py $(if $(FILE),"$(FILE)") $(ARGS)
@@ -25,9 +42,12 @@ bench: build
 
 build: $(LIBRARY)
 
+cpp-example: $(VENV)/installed
+	$(WITH_TORCH) $(MAKE) -C examples/cpp $(addprefix BUILD=,$(SPATIAL_HASH_CPP_BUILD))
+
 lint: build
 	cargo fmt --check
-	$(CARGO) clippy --release --all-targets --all-features -- -D warnings
+	$(WITH_TORCH) cargo clippy --release --all-targets --all-features -- -D warnings
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy

@@ -5,6 +5,8 @@
 mod bucket_sort;
 mod cpu;
 mod cuda;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod hashmap;
 mod points;
 #[cfg(feature = "python")]

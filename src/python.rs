@@ -11,6 +11,12 @@ mod native {
         crate::hashmap::table_length_terms(backend, key_dtype, key_dim)
     }
 
+    /// `(major, minor)` of the NVRTC that compiles the kernels.
+    #[pyfunction]
+    fn nvrtc_version() -> Result<(i32, i32)> {
+        crate::cuda::nvrtc_version()
+    }
+
     /// The names of the CUDA programs.
     #[pyfunction]
     fn cuda_programs() -> Vec<&'static str> {

@@ -11,6 +11,8 @@ mod stream;
 
 pub use declare::{CudaType, DevicePtr};
 pub(crate) use declare::{kernel_struct, shared_constants};
+#[cfg(feature = "python")]
+pub use nvrtc::version as nvrtc_version;
 pub use program::Program;
 pub(crate) use program::kernel_files;
 pub use stream::{Grid, Kernels, Stream};

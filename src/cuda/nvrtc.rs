@@ -49,7 +49,10 @@ pub fn target_for(architecture: u32) -> Result<Target> {
     match known.iter().map(|&number| number as u32).filter(|&number| number <= architecture).max() {
         Some(number) if number == architecture => Ok(Target::Cubin(number)),
         Some(number) => Ok(Target::Ptx(number)),
-        None => bail!("NVRTC {major}.{minor} cannot compile for sm_{architecture}"),
+        None => bail!(
+            "NVRTC {major}.{minor} cannot compile for sm_{architecture}: install a torch whose \
+             CUDA version supports this GPU"
+        ),
     }
 }
 

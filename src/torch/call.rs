@@ -38,7 +38,7 @@ pub struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    pub(super) fn new(arguments: Vec<(&'a str, Value<'a>)>) -> Self {
+    pub(crate) fn new(arguments: Vec<(&'a str, Value<'a>)>) -> Self {
         Self { arguments }
     }
 

@@ -5,5 +5,7 @@ mod call;
 mod tensor;
 
 pub use abi::current_stream;
+#[cfg(fuzzing)]
+pub use call::Value;
 pub use call::{Call, Operator};
 pub use tensor::{TensorExt, device_name, empty, ensure_on};

@@ -1,0 +1,28 @@
+"""Saves a TorchScript model that holds a map and a search: python save_model.py MODEL"""
+
+import sys
+
+import torch
+from torch import Tensor
+
+from spatial_hash import HashMap, radius_search
+
+
+class Scene(torch.nn.Module):
+    """Gives each point its voxel's label, or -1, and its number of neighbours."""
+
+    def __init__(self, voxels: Tensor, labels: Tensor, radius: float) -> None:
+        super().__init__()
+        self.radius = radius
+        self.labels = HashMap(len(voxels), torch.int32, 3, torch.int64, ())
+        self.labels.insert(voxels, labels)
+
+    def forward(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        neighbors = radius_search(points, self.radius, exclude_self=True)
+        return self.labels.lookup(points.floor().int(), -1), neighbors.row_splits.diff()
+
+
+if __name__ == "__main__":
+    # A cube of 10 x 10 x 10 unit voxels, in which (x, y, z) has the label 100 x + 10 y + z.
+    cube = torch.cartesian_prod(*[torch.arange(10, dtype=torch.int32)] * 3)
+    torch.jit.script(Scene(cube, torch.arange(1000), radius=1.0)).save(sys.argv[1])
