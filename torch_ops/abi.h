@@ -33,10 +33,15 @@ enum class Failure : int32_t { None, Runtime, OutOfMemory };
 // Collects what one call produces. Opaque to Rust.
 struct Reply;
 
-struct ElementType {
-  int32_t code;
-  size_t size;
-  Text name;
+struct Description {
+  void* data;  // null unless the tensor is dense and has memory
+  const int64_t* shape;
+  size_t rank;
+  size_t element_count;
+  size_t element_bytes;
+  Text dtype_name;
+  int32_t device;  // a CUDA device's index, -1 for the CPU, -2 for any other
+  bool contiguous;
 };
 
 extern "C" {
@@ -48,7 +53,10 @@ void spatial_hash_call(size_t index, const Argument* arguments, size_t count, Re
 // Defined in the shim. None of them throws.
 void spatial_hash_reply_tensor(Reply* reply, const at::Tensor* tensor) noexcept;
 void spatial_hash_reply_failure(Reply* reply, Failure failure, Text message) noexcept;
-ElementType spatial_hash_element_type(const at::Tensor* tensor) noexcept;
+Description spatial_hash_describe(const at::Tensor* tensor) noexcept;
+// Returns null, and the message until this thread's next call, if torch cannot allocate.
+at::Tensor* spatial_hash_empty(const int64_t* shape, size_t rank, int32_t dtype, int32_t device,
+                               Text* error) noexcept;
 bool spatial_hash_current_stream(int32_t device, void** stream) noexcept;
 }
 

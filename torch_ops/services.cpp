@@ -1,26 +1,62 @@
-// What Rust needs from libtorch and tch does not offer.
+// What Rust needs from libtorch that tch does not offer, or only slowly: its wrappers are built
+// unoptimized, and a call that validates through them takes twice as long.
+#include <ATen/ops/empty.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "abi.h"
 
 namespace spatial_hash {
+namespace {
 
 // tch's Kind lacks some dtypes, and a value buffer may have any.
-ElementType spatial_hash_element_type(const at::Tensor* tensor) noexcept {
-  const auto type = tensor->scalar_type();
+Text dtype_name(at::ScalarType type) {
   static const auto names = [] {
     std::array<std::string, c10::NumScalarTypes> all;
     for (size_t code = 0; code < all.size(); ++code) {
       try {
         all[code] = c10::getDtypeNames(static_cast<c10::ScalarType>(code)).first;
       } catch (const std::exception&) {
-        all[code] = "an unknown dtype";
+        all[code] = "dtype " + std::to_string(code);
       }
     }
     return all;
   }();
   const std::string& name = names[static_cast<size_t>(type)];
-  return {static_cast<int32_t>(type), tensor->dtype().itemsize(), {name.data(), name.size()}};
+  return {name.data(), name.size()};
+}
+
+}  // namespace
+
+Description spatial_hash_describe(const at::Tensor* tensor) noexcept {
+  try {
+    const auto shape = tensor->sizes();
+    return {tensor->data_ptr(),
+            shape.data(),
+            shape.size(),
+            static_cast<size_t>(tensor->numel()),
+            tensor->dtype().itemsize(),
+            dtype_name(tensor->scalar_type()),
+            tensor->is_cuda() ? tensor->device().index() : (tensor->is_cpu() ? -1 : -2),
+            tensor->is_contiguous()};
+  } catch (const std::exception&) {
+    static const int64_t none = 0;
+    return {nullptr, &none, 1, 0, 1, {"an unreadable tensor", 20}, -2, false};
+  }
+}
+
+at::Tensor* spatial_hash_empty(const int64_t* shape, size_t rank, int32_t dtype, int32_t device,
+                               Text* error) noexcept {
+  try {
+    const auto place = device < 0 ? c10::Device(c10::kCPU)
+                                  : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(device));
+    const auto options = at::dtype(static_cast<at::ScalarType>(dtype)).device(place);
+    return new at::Tensor(at::empty({shape, rank}, options));
+  } catch (const std::exception& exception) {
+    thread_local std::string message;
+    message = exception.what();
+    *error = {message.data(), message.size()};
+    return nullptr;
+  }
 }
 
 // Goes through the device-neutral interface, since c10/cuda needs the CUDA toolkit's headers.

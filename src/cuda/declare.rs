@@ -4,6 +4,8 @@ use std::marker::PhantomData;
 
 use tch::Tensor;
 
+use crate::torch::TensorExt;
+
 /// A type with the same layout in Rust and in a kernel.
 pub trait CudaType {
     /// Its spelling in CUDA C++.
@@ -42,7 +44,7 @@ impl<T> DevicePtr<T> {
 
     /// The start of a contiguous CUDA tensor. `T` need not be the dtype.
     pub fn of(tensor: &Tensor) -> Self {
-        Self { address: tensor.data_ptr() as usize, target: PhantomData }
+        Self { address: tensor.addresses().start, target: PhantomData }
     }
 
     /// Null for `None`.

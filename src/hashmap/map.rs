@@ -36,10 +36,10 @@ impl<'a> Map<'a> {
     }
 
     pub fn new(table: &'a Tensor, key_buffer: &'a Tensor) -> Result<Self> {
-        let device = table.device();
+        let device = table.place();
         ensure_on(device, "table", "key_buffer", key_buffer)?;
-        let &[capacity, key_dim] = key_buffer.size().as_slice() else {
-            bail!("key_buffer must have shape [capacity, key_dim], got {:?}", key_buffer.size());
+        let &[capacity, key_dim] = key_buffer.shape() else {
+            bail!("key_buffer must have shape [capacity, key_dim], got {:?}", key_buffer.shape());
         };
         let format =
             KeyFormat::new(key_buffer.dtype_name(), key_dim, ["key_buffer", "key_buffer's width"])?;
@@ -48,15 +48,16 @@ impl<'a> Map<'a> {
             "key_buffer must have at most {MAX_CAPACITY} rows, got {capacity}"
         );
         ensure!(table.dtype_name() == "int32", "table must be int32, got {}", table.dtype_name());
-        let layout = Layout::new(Backend::of_table(table.numel()), format, capacity as usize);
+        let layout =
+            Layout::new(Backend::of_table(table.addresses().len() / 4), format, capacity as usize);
         ensure!(
-            table.size() == [layout.length as i64],
+            table.shape() == [layout.length as i64],
             "table does not belong to this key_buffer, or comes from a newer release: for {} \
              [{capacity}, {key_dim}] it must have shape [{}] (flat) or [{}] (slab), got {:?}",
             key_buffer.dtype_name(),
             Layout::new(Backend::Flat, format, layout.capacity).length,
             Layout::new(Backend::Slab, format, layout.capacity).length,
-            table.size()
+            table.shape()
         );
         ensure_packed("table", table, TABLE_ALIGNMENT)?;
         ensure_packed("key_buffer", key_buffer, format.element_bytes())?;
@@ -88,13 +89,13 @@ impl<'a> Map<'a> {
     fn vectors(&self, name: &str, vectors: &Tensor, kind: Kind) -> Result<Keys> {
         ensure_on(self.device, "table", name, vectors)?;
         let dim = self.layout.format.dim;
-        let count = match *vectors.size().as_slice() {
+        let count = match *vectors.shape() {
             [count] if dim == 1 => count as usize,
             [count, width] if width as usize == dim => count as usize,
-            _ => bail!("{name} must have shape [N, {dim}], got {:?}", vectors.size()),
+            _ => bail!("{name} must have shape [N, {dim}], got {:?}", vectors.shape()),
         };
         ensure!(count <= MAX_BATCH, "{name} must have at most {MAX_BATCH} rows, got {count}");
-        let tensor = if vectors.f_kind().is_ok_and(|given| given == kind) {
+        let tensor = if vectors.element_bytes() == kind.elt_size_in_bytes() {
             vectors.packed()?
         } else {
             vectors.packed()?.f_to_kind(kind)?
@@ -112,7 +113,7 @@ impl<'a> Map<'a> {
 
     fn lock(&self) -> &'static RwLock<()> {
         let locks = LOCKS.get();
-        &locks[self.table.data_ptr() as usize % locks.len()]
+        &locks[self.table.addresses().start % locks.len()]
     }
 }
 

@@ -44,10 +44,10 @@ fn value_store<'a>(call: &'a Call, map: &Map, count: usize) -> Result<Option<Sto
     };
     ensure_on(map.device, "table", "value_buffer", buffer)?;
     ensure!(
-        buffer.size().first() == Some(&(map.layout.capacity as i64)),
+        buffer.shape().first() == Some(&(map.layout.capacity as i64)),
         "value_buffer must have the {} rows of key_buffer, got shape {:?}",
         map.layout.capacity,
-        buffer.size()
+        buffer.shape()
     );
     let store = Store::new(buffer, values, count, &[map.table, map.key_buffer])?;
     ensure!(

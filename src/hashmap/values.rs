@@ -21,12 +21,12 @@ fn hashmap_store(call: &Call) -> Result<Vec<Tensor>> {
     let store = Store::new(buffer, call.get("values")?, count, &[])?;
     let column = |name: &str, dtype: &str| {
         let column: &Tensor = call.get(name)?;
-        ensure_on(buffer.device(), "value_buffer", name, column)?;
+        ensure_on(buffer.place(), "value_buffer", name, column)?;
         ensure!(
-            column.dtype_name() == dtype && column.size() == [count as i64],
+            column.dtype_name() == dtype && column.shape() == [count as i64],
             "{name} must be {dtype} [{count}], got {} {:?}",
             column.dtype_name(),
-            column.size()
+            column.shape()
         );
         apart_from(column.packed()?, &[buffer])
     };
@@ -50,20 +50,20 @@ impl<'a> Store<'a> {
         count: usize,
         written: &[&Tensor],
     ) -> Result<Self> {
-        let shape = buffer.size();
+        let shape = buffer.shape();
         let Some((&capacity, row_shape)) = shape.split_first() else {
             bail!("value_buffer must have shape [capacity, ...], got []");
         };
         ensure_packed("value_buffer", buffer, buffer.element_bytes())?;
         let values = values.map(|values| {
-            ensure_on(buffer.device(), "value_buffer", "values", values)?;
+            ensure_on(buffer.place(), "value_buffer", "values", values)?;
             ensure!(
                 values.has_dtype_of(buffer),
                 "values must be {}, as value_buffer is, got {}",
                 buffer.dtype_name(),
                 values.dtype_name()
             );
-            let (expected, given) = ([&[count as i64], row_shape].concat(), values.size());
+            let (expected, given) = ([&[count as i64], row_shape].concat(), values.shape());
             // As with keys, [N] and [N, 1] stand for each other.
             let is_column = |shape: &[i64]| shape == [count as i64] || shape == [count as i64, 1];
             ensure!(
@@ -78,7 +78,7 @@ impl<'a> Store<'a> {
 
     /// Writes value `i` to row `indices[i]`, where `mask[i]` holds and there is such a row.
     pub fn run(&self, indices: &Tensor, mask: &Tensor) -> Result<()> {
-        match self.buffer.device() {
+        match self.buffer.place() {
             _ if self.row_bytes == 0 => Ok(()),
             Device::Cpu => self.run_on_cpu(indices.as_slice()?, mask.as_slice()?),
             device => self.run_on_cuda(Stream::current(device)?, indices, mask),

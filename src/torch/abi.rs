@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use anyhow::{Result, anyhow, ensure};
-use tch::{TchError, Tensor};
+use anyhow::{Result, anyhow, bail, ensure};
+use tch::{Device, Kind, TchError, Tensor};
 use torch_sys::C_tensor;
 
 use super::call::{Call, Operator, Value};
@@ -96,29 +96,89 @@ enum Failure {
     OutOfMemory,
 }
 
+/// All that validation asks of a tensor, fetched in one call.
 #[repr(C)]
-pub(super) struct ElementType {
-    pub code: i32,
-    pub size: usize,
-    name: Text,
+pub(super) struct Description {
+    pub data: *mut u8,
+    shape: *const i64,
+    rank: usize,
+    pub element_count: usize,
+    pub element_bytes: usize,
+    dtype_name: Text,
+    device: i32,
+    pub contiguous: bool,
 }
 
-impl ElementType {
+impl Description {
     pub fn of(tensor: &Tensor) -> Self {
         // SAFETY: the pointer is a live `at::Tensor`.
-        unsafe { spatial_hash_element_type(tensor.as_ptr()) }
+        unsafe { spatial_hash_describe(tensor.as_ptr()) }
     }
 
-    pub fn name(&self) -> &'static str {
-        // SAFETY: the shim keeps the ASCII names in a static.
-        unsafe { self.name.borrow() }
+    pub fn shape_of(tensor: &Tensor) -> &[i64] {
+        let Self { shape, rank, .. } = Self::of(tensor);
+        // SAFETY: the extents lie in the tensor, and no operator reshapes a tensor in place.
+        unsafe { std::slice::from_raw_parts(shape, rank) }
     }
+
+    pub fn dtype_name(&self) -> &'static str {
+        // SAFETY: the shim keeps the ASCII names in a static.
+        unsafe { self.dtype_name.borrow() }
+    }
+
+    /// As tch does, this reports any other device as `Mps`.
+    pub fn device(&self) -> Device {
+        match self.device {
+            -1 => Device::Cpu,
+            index => usize::try_from(index).map_or(Device::Mps, Device::Cuda),
+        }
+    }
+}
+
+/// A new, uninitialised tensor from torch's allocator.
+pub fn empty(shape: &[usize], kind: Kind, device: Device) -> Result<Tensor> {
+    // The codes of torch's `ScalarType`.
+    let dtype = match kind {
+        Kind::Uint8 => 0,
+        Kind::Int8 => 1,
+        Kind::Int16 => 2,
+        Kind::Int => 3,
+        Kind::Int64 => 4,
+        Kind::Half => 5,
+        Kind::Float => 6,
+        Kind::Double => 7,
+        Kind::Bool => 11,
+        Kind::BFloat16 => 15,
+        _ => bail!("internal error: cannot allocate {kind:?}"),
+    };
+    let device = match device {
+        Device::Cpu => -1,
+        Device::Cuda(index) => index as i32,
+        _ => bail!("tensors must be on the CPU or on a CUDA device"),
+    };
+    let mut error = Text::new("");
+    // SAFETY: the shim reads `shape.len()` extents, and a `usize` is as wide as an `int64_t`.
+    let tensor =
+        unsafe { spatial_hash_empty(shape.as_ptr(), shape.len(), dtype, device, &mut error) };
+    if tensor.is_null() {
+        // SAFETY: torch's messages are UTF-8, and this one lasts until the thread's next call.
+        return Err(TchError::Torch(unsafe { error.borrow() }.into()).into());
+    }
+    // SAFETY: the shim made the tensor with `new`, and tch's drop runs `delete`.
+    Ok(unsafe { Tensor::from_ptr(tensor) })
 }
 
 unsafe extern "C" {
     fn spatial_hash_reply_tensor(reply: *mut c_void, tensor: *const C_tensor);
     fn spatial_hash_reply_failure(reply: *mut c_void, failure: Failure, message: Text);
-    fn spatial_hash_element_type(tensor: *const C_tensor) -> ElementType;
+    fn spatial_hash_describe(tensor: *const C_tensor) -> Description;
+    fn spatial_hash_empty(
+        shape: *const usize,
+        rank: usize,
+        dtype: i32,
+        device: i32,
+        error: &mut Text,
+    ) -> *mut C_tensor;
     safe fn spatial_hash_current_stream(device: i32, stream: &mut *mut c_void) -> bool;
 }
 

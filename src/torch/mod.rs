@@ -4,8 +4,8 @@ mod abi;
 mod call;
 mod tensor;
 
-pub use abi::current_stream;
+pub use abi::{current_stream, empty};
 #[cfg(fuzzing)]
 pub use call::Value;
 pub use call::{Call, Operator};
-pub use tensor::{TensorExt, device_name, empty, ensure_on};
+pub use tensor::{TensorExt, ensure_on};

@@ -1,19 +1,13 @@
-//! Allocating tensors, describing them in errors, and viewing their memory.
+//! Describing tensors, and viewing their memory.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use anyhow::{Result, anyhow, ensure};
 use bytemuck::Pod;
-use tch::{Device, Kind, Tensor};
+use tch::{Device, Tensor};
 
-use super::abi::ElementType;
-
-/// A new, uninitialised tensor from torch's allocator.
-pub fn empty(shape: &[usize], kind: Kind, device: Device) -> Result<Tensor> {
-    let shape: Vec<i64> = shape.iter().map(|&extent| extent as i64).collect();
-    Ok(Tensor::f_empty(shape, (kind, device))?)
-}
+use super::abi::Description;
 
 /// A device as torch prints it.
 pub fn device_name(device: Device) -> String {
@@ -27,7 +21,7 @@ pub fn device_name(device: Device) -> String {
 /// Checks that the argument `name` is on the device of the argument `owner`.
 pub fn ensure_on(device: Device, owner: &str, name: &str, tensor: &Tensor) -> Result<()> {
     ensure!(
-        tensor.device() == device,
+        tensor.place() == device,
         "{name} must be on the device of {owner}, {}, got {}",
         device_name(device),
         device_name(tensor.device())
@@ -36,6 +30,9 @@ pub fn ensure_on(device: Device, owner: &str, name: &str, tensor: &Tensor) -> Re
 }
 
 pub trait TensorExt {
+    /// As `size` and `device`, in a fraction of their time.
+    fn shape(&self) -> &[i64];
+    fn place(&self) -> Device;
     /// The dtype as torch prints it, such as `int32`. Unlike `kind`, it knows every dtype.
     fn dtype_name(&self) -> &'static str;
     fn has_dtype_of(&self, other: &Tensor) -> bool;
@@ -59,21 +56,29 @@ pub trait TensorExt {
 }
 
 impl TensorExt for Tensor {
+    fn shape(&self) -> &[i64] {
+        Description::shape_of(self)
+    }
+
+    fn place(&self) -> Device {
+        Description::of(self).device()
+    }
+
     fn dtype_name(&self) -> &'static str {
-        ElementType::of(self).name()
+        Description::of(self).dtype_name()
     }
 
     fn has_dtype_of(&self, other: &Tensor) -> bool {
-        ElementType::of(self).code == ElementType::of(other).code
+        self.dtype_name() == other.dtype_name()
     }
 
     fn element_bytes(&self) -> usize {
-        ElementType::of(self).size
+        Description::of(self).element_bytes
     }
 
     fn addresses(&self) -> Range<usize> {
-        let start = self.data_ptr() as usize;
-        start..start + self.numel() * self.element_bytes()
+        let Description { data, element_count, element_bytes, .. } = Description::of(self);
+        data as usize..data as usize + element_count * element_bytes
     }
 
     fn overlaps(&self, other: &Tensor) -> bool {
@@ -82,7 +87,8 @@ impl TensorExt for Tensor {
     }
 
     fn is_packed(&self, alignment: usize) -> bool {
-        self.is_contiguous() && (self.data_ptr() as usize).is_multiple_of(alignment)
+        let Description { data, contiguous, .. } = Description::of(self);
+        contiguous && (data as usize).is_multiple_of(alignment)
     }
 
     fn packed(&self) -> Result<Tensor> {
@@ -138,12 +144,13 @@ impl Atomic for AtomicU64 {}
 
 /// `None` for an empty tensor, whose pointer may be null.
 fn host_bytes(tensor: &Tensor) -> Result<Option<*mut [u8]>> {
+    let about = Description::of(tensor);
     ensure!(
-        tensor.device() == Device::Cpu && tensor.is_contiguous(),
+        about.device() == Device::Cpu && about.contiguous,
         "internal error: expected a contiguous CPU tensor"
     );
-    let length = tensor.addresses().len();
-    Ok((length > 0).then(|| std::ptr::slice_from_raw_parts_mut(tensor.data_ptr().cast(), length)))
+    let length = about.element_count * about.element_bytes;
+    Ok((length > 0).then(|| std::ptr::slice_from_raw_parts_mut(about.data, length)))
 }
 
 fn cast_error(error: bytemuck::PodCastError) -> anyhow::Error {
