@@ -21,8 +21,10 @@ const OPERATORS: &[&[torch::Operator]] = &[hashmap::OPERATORS, spatial_table::OP
 #[cfg(feature = "python")]
 const PROGRAMS: &[&cuda::Program] = &[
     &bucket_sort::cuda::PROGRAM,
-    &hashmap::cuda::FLAT,
-    &hashmap::cuda::SLAB,
+    &hashmap::cuda::INSERT,
+    &hashmap::cuda::ERASE,
+    &hashmap::cuda::LOOKUP,
+    &hashmap::cuda::MAINTENANCE,
     &hashmap::values::PROGRAM,
     &spatial_table::BUILD_PROGRAM,
 ];

@@ -38,19 +38,101 @@ struct Outcome {
   static DEVICE Outcome repeat(u32 position) { return {REPEAT, position}; }
 };
 
-// Enters a warp's outcomes.
-DEVICE void enter(const Job& job, u32 position, Outcome outcome) {
-  const bool displaces = outcome.record == REPEAT && outcome.rival > position;
-  const u32 leads = __ballot_sync(FULL_WARP, displaces || outcome.record >= HOLDER);
-  if (lane_id() == 0 && leads) atomicXor(&job.ranks[2 * (position / 32)], leads);
-  if (position >= job.count) return;
-  job.indices[position] = outcome.record;
-  if (outcome.record != REPEAT) return;
-  if (!displaces) {
+// A tile is the keys of one block in the first or last pass: `ROUNDS` for each thread.
+constexpr u32 TILE = ROUNDS * THREADS;
+static_assert(TILE <= MAX_TILE);
+
+DEVICE u32 tile_start() { return blockIdx.x * TILE; }
+DEVICE u32 tile_offset(u32 round) { return round * THREADS + threadIdx.x; }
+
+// Links a repeat to its rival, or the rival to it. Returns whether the key is now in the lead.
+DEVICE bool enter(const Job& job, u32 position, Outcome outcome) {
+  if (outcome.record != REPEAT) return outcome.record >= HOLDER;
+  if (outcome.rival <= position) {
     job.links[position] = outcome.rival;
-  } else if (outcome.rival < job.count) {
+    return false;
+  }
+  if (outcome.rival < job.count) {
     job.links[outcome.rival] = position;
     atomicXor(&job.ranks[2 * (outcome.rival / 32)], 1u << outcome.rival % 32);
+  }
+  return true;
+}
+
+// For each of this thread's keys, the offset in the tile of the occurrence that bids for it: an
+// earlier one or itself. A scan repeats each key many times in a tile, and those would all contend
+// for one slot. The filter may miss a repeat, which then just bids too.
+DEVICE void choose_bidders(const Job& job, u32 (&cells)[2 * TILE], u32 (&bidders)[ROUNDS]) {
+  constexpr u32 PRINT_BITS = 20, PRINT_MASK = (1u << PRINT_BITS) - 1;
+  static_assert(TILE <= 1u << (32 - PRINT_BITS));
+  u32 prints[ROUNDS];
+#pragma unroll
+  for (u32 round = 0; round < ROUNDS; ++round) {
+    prints[round] = probe_at(job, tile_start() + tile_offset(round)).tag * MIX_FINGERPRINT;
+    cells[tile_offset(round)] = cells[TILE + tile_offset(round)] = ~0u;
+  }
+  __syncthreads();
+#pragma unroll
+  for (u32 round = 0; round < ROUNDS; ++round) {
+    const u32 print = prints[round];
+    atomicMin(&cells[__umulhi(print, 2 * TILE)], tile_offset(round) << PRINT_BITS | (print & PRINT_MASK));
+  }
+  __syncthreads();
+#pragma unroll
+  for (u32 round = 0; round < ROUNDS; ++round) {
+    const u32 cell = cells[__umulhi(prints[round], 2 * TILE)];
+    const u32 own = tile_start() + tile_offset(round), first = tile_start() + (cell >> PRINT_BITS);
+    const bool repeats = first < own && own < job.count && !((cell ^ prints[round]) & PRINT_MASK) &&
+                         Key::load(job.keys, own) == Key::load(job.keys, first);
+    bidders[round] = (repeats ? first : own) - tile_start();
+  }
+}
+
+// The first pass for one tile. Whole warps call `bid(active, probe, position)`.
+template <class Bid>
+DEVICE void elect(const Job& job, Bid bid) {
+  // The filter's cells, then each bidder's record and whether it leads.
+  __shared__ u32 cells[2 * TILE];
+  __shared__ u16 queue[TILE];
+  __shared__ u32 queue_length;
+  if (threadIdx.x == 0) queue_length = 0;
+  u32 bidders[ROUNDS];
+  choose_bidders(job, cells, bidders);
+
+  // The bidders are packed, so that each warp waits for memory with all its lanes.
+#pragma unroll
+  for (u32 round = 0; round < ROUNDS; ++round) {
+    const u32 offset = tile_offset(round);
+    const bool bids = bidders[round] == offset && tile_start() + offset < job.count;
+    const u32 lanes = __ballot_sync(FULL_WARP, bids);
+    u32 start = 0;
+    if (lane_id() == 0) start = atomicAdd(&queue_length, __popc(lanes));
+    start = __shfl_sync(FULL_WARP, start, 0);
+    if (bids) queue[start + __popc(lanes & lanes_below())] = offset;
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (u32 place = threadIdx.x; place - lane_id() < queue_length; place += THREADS) {
+    const bool active = place < queue_length;
+    const u32 offset = active ? queue[place] : 0, position = tile_start() + offset;
+    const Outcome outcome = bid(active, probe_at(job, position), position);
+    if (active) {
+      cells[offset] = outcome.record;
+      cells[TILE + offset] = enter(job, position, outcome);
+    }
+  }
+  __syncthreads();
+
+#pragma unroll
+  for (u32 round = 0; round < ROUNDS; ++round) {
+    const u32 offset = tile_offset(round), position = tile_start() + offset;
+    const u32 distance = offset - bidders[round];
+    const bool in_range = position < job.count;
+    const u32 leads = __ballot_sync(FULL_WARP, in_range && !distance && cells[TILE + offset]);
+    if (lane_id() == 0 && leads) atomicXor(&job.ranks[2 * (position / 32)], leads);
+    if (!in_range) continue;
+    const u32 record = cells[bidders[round]];
+    job.indices[position] = distance && record > NO_SLOT ? REPEAT + distance : record;
   }
 }
 

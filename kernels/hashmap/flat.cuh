@@ -1,6 +1,8 @@
 // The flat backend: buckets of four slots, probed in order, with no tombstones. A thread serves a
 // key. src/hashmap/cpu/flat.rs is the same table, and explains the flags.
 
+namespace flat {
+
 constexpr bool SLOT_HAS_REST = KEY_WORDS > 1 && KEY_IS_INLINE;
 #if __CUDA_ARCH__ >= 900
 constexpr bool CLAIMS_WHOLE_SLOT = true;
@@ -12,7 +14,6 @@ constexpr u32 SLOT_WORDS = SLOT_HAS_REST ? 4 : 2;
 struct Slot {
   u32 state, tag, rest[2];
 
-  DEVICE u32 value() const { return state & VALUE_MASK; }
   DEVICE u64 head() const { return (u64)tag << 32 | state; }
   DEVICE u64 tail() const { return (u64)rest[1] << 32 | rest[0]; }
 };
@@ -33,13 +34,6 @@ struct Bucket {
     }
     return picked;
   }
-
-  DEVICE u32 empties() const {
-    u32 mask = 0;
-#pragma unroll
-    for (u32 i = 0; i < BUCKET_SLOTS; ++i) mask |= (u32)(slots[i].value() == 0) << i;
-    return mask;
-  }
 };
 
 // A slot that holds the key; its state is 0 if there is none.
@@ -50,24 +44,40 @@ struct Match {
 template <Pass PASS>
 struct Table {
   const Job& job;
-  // An insert's bid is the row `high_water + position`. If all keys are new, that is final.
-  u32 high_water;
+  Heap heap;
 
+  // An insert's bid is the row `high_water + position`. If all keys are new, that is final.
   static constexpr bool BIDS_ARE_ROWS = true;
 
-  DEVICE u32 home(const Probe& probe) const {
-    return 2 * probe.line(job.bucket_count / 2) + probe.half;
+  DEVICE u32 find(bool active, const Probe& probe) const {
+    const u32 row = find_or_defer(active, probe);
+    return row == DEFERRED ? finish_find(probe) : row;
   }
 
-  DEVICE u32 find(bool active, const Probe& probe) const {
-    if (!active) return NO_ROW;
-    const u32 row = (search(probe).state & VALUE_MASK) - 1;
-    return row < job.capacity ? row : NO_ROW;
+  // DEFERRED for the few keys that need a second bucket, which the whole warp would wait for.
+  DEVICE u32 find_or_defer(bool active, const Probe& probe) const {
+    const u32 index = probe.home(job);
+    if (!KEY_IS_INLINE) return active ? row_in(search_from(index, probe).state) : NO_ROW;
+    // Once the table is cached, instructions limit a lookup, so this builds no `Match`.
+    const u32 answer = SLOT_HAS_REST ? answer_together(index, probe) : answer_alone(index, probe);
+    return !active ? NO_ROW : answer == OVERFLOWED ? DEFERRED : row_in(answer);
+  }
+
+  // A lane may call this alone.
+  DEVICE u32 finish_find(const Probe& probe) const {
+    u32 index = probe.home(job), answer = OVERFLOWED;
+    // Only a damaged table has every bucket flagged.
+    for (u32 left = job.bucket_count; answer == OVERFLOWED && left > 1; --left) {
+      index = after(index);
+      answer = answer_alone(index, probe);
+    }
+    return row_in(answer);
   }
 
   // The first pass of an insert, for a whole warp.
-  DEVICE Outcome claim(bool active, const Probe& probe, u32 position, u32 room) const {
-    u32 index = home(probe);
+  DEVICE Outcome claim(bool active, const Probe& probe, u32 position) const {
+    const u32 room = heap.room(job);
+    u32 index = probe.home(job);
     Bucket bucket = {};
     Match match = {};
     if (active) {
@@ -80,7 +90,7 @@ struct Table {
     // same order, so they meet in one.
     Outcome outcome = Outcome::no_slot();
     bool seeking = active && !match.state;
-    u32 empties = bucket.empties(), buckets_left = job.bucket_count;
+    u32 empties = empties_in(bucket), buckets_left = job.bucket_count;
     while (__any_sync(FULL_WARP, seeking)) {
       const bool was_seeking = seeking;
       for (u32 step = 0; seeking && step < STEPS_BETWEEN_CHECKS; ++step) {
@@ -93,12 +103,12 @@ struct Table {
           index = after(index);
           bucket = load(index);
           match = match_in(bucket, index, probe);
-          empties = bucket.empties();
+          empties = empties_in(bucket);
         }
         if (empties && !match.state) {
           const u32 i = __ffs(empties) - 1, slot = index * BUCKET_SLOTS + i;
           const Slot seen = fill_if_empty(slot, bucket.pick(i), probe, position);
-          if (seen.value() == 0) {
+          if (is_empty(seen.state)) {
             outcome = Outcome::holder(slot);
           } else if (holds(seen, probe)) {
             match = {slot, seen.state};
@@ -121,17 +131,20 @@ struct Table {
 
   // The first pass of an erase.
   DEVICE Outcome mark(bool active, const Probe& probe, u32 position) const {
-    const Match match = active ? search(probe) : Match{};
+    const Match match = active ? search_from(probe.home(job), probe) : Match{};
     return match.state ? contend(match, position) : Outcome::no_slot();
   }
 
-  // A streaming pass over the slots costs about as much as random writes to a sixth of them.
-  DEVICE bool is_worth_a_sweep(u32 count) const { return count > slot_count() / 6; }
+  // Whether the last pass should stream over all slots, which costs about as much as random writes
+  // to a sixth of them. An erase need not write at all, since its marks already mean empty.
+  DEVICE bool sweeps(u32 winner_count) const {
+    return PASS == Pass::Erase ? heap.runs_out_of_marks(job) : winner_count > slot_count() / 6;
+  }
 
   // Gives its row to a claimed slot, which names `position`, unless a sweep does.
   DEVICE void settle(u32 slot, const Probe& probe, u32 position, u32 row, bool swept) const {
     if (!swept) rebid(slot, position, row);
-    for (u32 index = home(probe); index != slot / BUCKET_SLOTS; index = after(index)) {
+    for (u32 index = probe.home(job); index != slot / BUCKET_SLOTS; index = after(index)) {
       atomicAdd(&job.extra[index], 1);
       atomicOr(state(index * BUCKET_SLOTS), OVERFLOWED);
     }
@@ -139,21 +152,30 @@ struct Table {
 
   template <class RowOf>
   DEVICE void settle_all(RowOf row_of) const {
-    for_each_bid([&](u32 slot, u32 position) { rebid(slot, position, row_of(position)); });
+    sweep([&](u32 slot, u32 seen) {
+      const Owner bidder = owner(seen);
+      if (bidder.is_position && !is_empty(seen)) rebid(slot, bidder.index, row_of(bidder.index));
+    });
   }
 
-  // Empties a slot that was marked, or claimed by a refused batch, unless a sweep does.
+  // Whether `remove` has anything to do for a marked slot.
+  DEVICE bool has_to_remove(u32 slot, const Probe& probe) const {
+    return slot / BUCKET_SLOTS != probe.home(job);
+  }
+
+  // Gives up a slot that was marked, or claimed by a refused batch.
   DEVICE void remove(bool active, u32 slot, const Probe& probe, bool swept) const {
-    if (!active) return;
-    if (!swept) atomicAnd(state(slot), OVERFLOWED);
-    if (PASS != Pass::Erase) return;
-    for (u32 index = home(probe); index != slot / BUCKET_SLOTS; index = after(index)) {
+    if (active && PASS == Pass::Insert && !swept) atomicAnd(state(slot), OVERFLOWED);
+    if (!active || PASS == Pass::Insert) return;
+    for (u32 index = probe.home(job); index != slot / BUCKET_SLOTS; index = after(index)) {
       if (atomicSub(&job.extra[index], 1) == 1) atomicAnd(state(index * BUCKET_SLOTS), VALUE_MASK);
     }
   }
 
   DEVICE void remove_all() const {
-    for_each_bid([&](u32 slot, u32) { atomicAnd(state(slot), OVERFLOWED); });
+    sweep([&](u32 slot, u32 seen) {
+      if (owner(seen).is_position) atomicAnd(state(slot), OVERFLOWED);
+    });
   }
 
  private:
@@ -161,7 +183,71 @@ struct Table {
 
   DEVICE u32 slot_count() const { return job.bucket_count * BUCKET_SLOTS; }
   DEVICE u32* state(u32 slot) const { return job.slots + (u64)slot * SLOT_WORDS; }
-  DEVICE u32 after(u32 index) const { return index + 1 == job.bucket_count ? 0 : index + 1; }
+
+  // The same seat in the next group, since a group's buckets fill together. Each lap moves on a seat.
+  DEVICE u32 after(u32 index) const {
+    const u32 next = index + GROUP_BUCKETS;
+    return next < job.bucket_count ? next : (next + 1) % GROUP_BUCKETS;
+  }
+
+  DEVICE u32 row_in(u32 state) const {
+    const u32 row = (state & VALUE_MASK) - 1;
+    return row < job.capacity ? row : NO_ROW;
+  }
+
+  DEVICE bool is_empty(u32 state) const {
+    return (state & VALUE_MASK) - 1 >= VALUE_MASK - (PASS == Pass::Erase ? heap.marks : MAX_MARKS);
+  }
+
+  DEVICE u32 empties_in(const Bucket& bucket) const {
+    u32 mask = 0;
+#pragma unroll
+    for (u32 i = 0; i < BUCKET_SLOTS; ++i) mask |= (u32)is_empty(bucket.slots[i].state) << i;
+    return mask;
+  }
+
+  // The value of a live slot with this inline key, or 0.
+  DEVICE u32 value_if_same(const Slot& slot, u32 tag, u32 second, u32 third) const {
+    const u32 value = slot.state & VALUE_MASK;
+    const bool same_rest = !SLOT_HAS_REST || ((slot.rest[0] == second) & (slot.rest[1] == third));
+    return (slot.tag == tag) & same_rest & (value <= job.capacity) ? value : 0;
+  }
+
+  // An answer is the bucket's flag, with the key's value if the bucket has it.
+  DEVICE u32 answer_alone(u32 index, const Probe& probe) const {
+    const Bucket bucket = load(index);
+    u32 answer = bucket.slots[0].state & OVERFLOWED;
+#pragma unroll
+    for (const Slot& slot : bucket.slots) {
+      answer |= value_if_same(slot, probe.tag, probe.rest[0], probe.rest[1]);
+    }
+    return answer;
+  }
+
+  // Four lanes read each of their four buckets together, a slot each. That takes a quarter of the
+  // L1 lookups.
+  DEVICE u32 answer_together(u32 index, const Probe& probe) const {
+    const u32 seat = lane_id() % BUCKET_SLOTS, flag = seat == 0 ? OVERFLOWED : 0;
+    const auto from = [](u32 value, u32 lane) { return __shfl_sync(FULL_WARP, value, lane, 4); };
+    uint4 words[BUCKET_SLOTS];
+#pragma unroll
+    for (u32 i = 0; i < BUCKET_SLOTS; ++i) {
+      words[i] = __ldca((const uint4*)state(seat) + (u64)from(index, i) * BUCKET_SLOTS);
+    }
+    u32 parts[BUCKET_SLOTS];
+#pragma unroll
+    for (u32 i = 0; i < BUCKET_SLOTS; ++i) {
+      const Slot slot = {words[i].x, words[i].y, {words[i].z, words[i].w}};
+      parts[i] = (slot.state & flag) |
+                 value_if_same(slot, from(probe.tag, i), from(probe.rest[0], i), from(probe.rest[1], i));
+    }
+    // Lane `i` gathers the four lanes' `parts[i]`, in two exchanges.
+    const auto exchange = [&](u32 even, u32 odd, u32 distance) {
+      const bool is_odd = seat & distance;
+      return (is_odd ? odd : even) | __shfl_xor_sync(FULL_WARP, is_odd ? even : odd, distance);
+    };
+    return exchange(exchange(parts[0], parts[1], 1), exchange(parts[2], parts[3], 1), 2);
+  }
 
   DEVICE Bucket load(u32 index) const {
     const uint4* words = (const uint4*)state(index * BUCKET_SLOTS);
@@ -179,16 +265,16 @@ struct Table {
     return bucket;
   }
 
-  // An erase bids with values above any row, the highest for the first position.
+  // An erase bids with marks: values above any row, the highest for the first position.
   DEVICE Owner owner(u32 state) const {
     const u32 value = state & VALUE_MASK;
-    if (PASS == Pass::Insert && value > high_water) return {true, value - 1 - high_water};
-    if (PASS == Pass::Erase && value > job.capacity) return {true, VALUE_MASK - value};
+    if (PASS == Pass::Insert && value > heap.high_water) return {true, value - 1 - heap.high_water};
+    if (PASS == Pass::Erase && value > job.capacity) return {true, VALUE_MASK - heap.marks - value};
     return {false, value - 1};
   }
 
   DEVICE u32 bid(u32 position) const {
-    return PASS == Pass::Insert ? high_water + position + 1 : VALUE_MASK - position;
+    return PASS == Pass::Insert ? heap.high_water + position + 1 : VALUE_MASK - heap.marks - position;
   }
 
   // Whether a slot shows all of its key. A claim in two steps may not have written the rest yet.
@@ -200,7 +286,7 @@ struct Table {
   DEVICE bool may_hold(const Slot& slot, const Probe& probe) const {
     const bool rest_differs = SLOT_HAS_REST && is_whole(slot) &&
                               ((slot.rest[0] != probe.rest[0]) | (slot.rest[1] != probe.rest[1]));
-    return (slot.value() != 0) & (slot.tag == probe.tag) & !rest_differs;
+    return !is_empty(slot.state) & (slot.tag == probe.tag) & !rest_differs;
   }
 
   DEVICE bool holds(const Slot& slot, const Probe& probe) const {
@@ -222,8 +308,6 @@ struct Table {
     return {};
   }
 
-  DEVICE Match search(const Probe& probe) const { return search_from(home(probe), probe); }
-
   DEVICE Match search_from(u32 index, const Probe& probe) const {
     // Only a damaged table has every bucket flagged.
     for (u32 step = 0; step < job.bucket_count; ++step, index = after(index)) {
@@ -236,7 +320,7 @@ struct Table {
 
   // Compare-and-swap of a slot that was `empty`, stale key and all. Returns what it held.
   DEVICE Slot fill_if_empty(u32 slot, const Slot& empty, const Probe& probe, u32 position) const {
-    const Slot filled = {empty.state | bid(position), probe.tag, {probe.rest[0], probe.rest[1]}};
+    const Slot filled = {(empty.state & OVERFLOWED) | bid(position), probe.tag, {probe.rest[0], probe.rest[1]}};
     u64* const address = (u64*)state(slot);
     u64 head, tail = 0;
     if constexpr (SLOT_HAS_REST && CLAIMS_WHOLE_SLOT) {
@@ -277,8 +361,8 @@ struct Table {
   }
 
   template <class Visit>
-  DEVICE void for_each_bid(Visit visit) const {
-    constexpr u32 IN_FLIGHT = 2;
+  DEVICE void sweep(Visit visit) const {
+    constexpr u32 IN_FLIGHT = 4;
     for (u64 first = thread_id(); first < slot_count(); first += IN_FLIGHT * thread_count()) {
       u32 states[IN_FLIGHT];
 #pragma unroll
@@ -288,9 +372,10 @@ struct Table {
       }
 #pragma unroll
       for (u32 i = 0; i < IN_FLIGHT; ++i) {
-        const Owner bidder = owner(states[i]);
-        if (bidder.is_position) visit(first + i * thread_count(), bidder.index);
+        visit(first + i * thread_count(), states[i]);
       }
     }
   }
 };
+
+}  // namespace flat

@@ -1,16 +1,18 @@
 // The index heap: a high-water mark, and a stack of the rows freed below it.
 
 constexpr u32 NO_ROW = 0xffffffffu;
+// In place of a row: the lookup is not finished.
+constexpr u32 DEFERRED = NO_ROW - 1;
 
 DEVICE u32* free_rows(const Job& job) { return job.header + HEADER_WORDS; }
 
 // The heap as the call found it, with its counts clamped in case the table is damaged.
 struct Heap {
-  u32 high_water, free_count;
+  u32 high_water, free_count, marks;
 
   static DEVICE Heap read(const Job& job) {
     const u32 high_water = min(job.header[HIGH_WATER], job.capacity);
-    return {high_water, min(job.header[FREE_COUNT], high_water)};
+    return {high_water, min(job.header[FREE_COUNT], high_water), min(job.header[MARKS], MAX_MARKS)};
   }
 
   // How many more keys fit.
@@ -33,9 +35,12 @@ struct Heap {
     job.header[HIGH_WATER] = high_water + count - reused;
   }
 
+  DEVICE bool runs_out_of_marks(const Job& job) const { return marks + job.count > MAX_MARKS; }
+
   // Makes room on the stack for `count` rows, which `push` then writes.
   DEVICE void give_back(const Job& job, u32 count) const {
     job.header[FREE_COUNT] = min(free_count + count, high_water);
+    job.header[MARKS] = runs_out_of_marks(job) ? 0 : marks + job.count;
   }
 
   DEVICE void push(const Job& job, u32 rank, u32 row) const {

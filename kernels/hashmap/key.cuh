@@ -16,6 +16,15 @@ struct Key {
   Element axes[KEY_DIM];
 
   static DEVICE Key load(const u8* keys, u32 index) { return ((const Key*)keys)[index]; }
+
+  // For a key that is not needed again, and should not push the table out of the caches.
+  static DEVICE Key load_once(const u8* keys, u32 index) {
+    Key key;
+#pragma unroll
+    for (int axis = 0; axis < KEY_DIM; ++axis) key.axes[axis] = __ldcs(&((const Key*)keys)[index].axes[axis]);
+    return key;
+  }
+
   DEVICE void store(u8* keys, u32 index) const { ((Key*)keys)[index] = *this; }
 
   DEVICE bool operator==(const Key& other) const {
@@ -23,15 +32,6 @@ struct Key {
 #pragma unroll
     for (int axis = 0; axis < KEY_DIM; ++axis) equal &= axes[axis] == other.axes[axis];
     return equal;
-  }
-
-  DEVICE Key of_previous_lane() const {
-    Key previous;
-#pragma unroll
-    for (int axis = 0; axis < KEY_DIM; ++axis) {
-      previous.axes[axis] = (Element)__shfl_up_sync(FULL_WARP, axes[axis], 1);
-    }
-    return previous;
   }
 };
 
@@ -44,7 +44,7 @@ struct Owner {
 // A key and its digest.
 struct Probe {
   Key key;
-  u32 region, half, tag, rest[2];
+  u32 region, seat, tag, rest[2];
 
   DEVICE explicit Probe(const Key& given) : key(given) {
     constexpr u64 ELEMENT_MASK = ~0ull >> (64 - 8 * ELEMENT_BYTES);
@@ -74,12 +74,14 @@ struct Probe {
     hash *= MIX_FINAL;
 
     region = (u32)(hash >> 32);
-    half = (local ^ (u32)(hash >> 31)) & 1;
+    seat = (local ^ (u32)(hash >> 29)) % GROUP_BUCKETS;
     tag = KEY_IS_INLINE ? first_word + rest[0] * MIX_SECOND_WORD + rest[1] * MIX_THIRD_WORD
                         : (u32)hash + local;
   }
 
-  DEVICE u32 line(u32 line_count) const { return __umulhi(region, line_count); }
+  DEVICE u32 home(const Job& job) const {
+    return __umulhi(region, job.bucket_count / GROUP_BUCKETS) * GROUP_BUCKETS + seat;
+  }
 
   // A damaged slot may name an owner that does not exist.
   DEVICE bool is_key_of(const Job& job, Owner owner) const {
@@ -87,3 +89,8 @@ struct Probe {
            key == Key::load(owner.is_position ? job.keys : job.key_buffer, owner.index);
   }
 };
+
+// A lane with no key still computes a digest, to stay in step with its warp.
+DEVICE Probe probe_at(const Job& job, u32 position, bool wanted = true) {
+  return Probe(wanted && position < job.count ? Key::load(job.keys, position) : Key{});
+}

@@ -4,6 +4,8 @@
 // A warp reads each of its keys' slabs in one access and votes on the entries. Then every lane
 // follows up its own key's result, so that the key comparisons and atomics are in flight together.
 
+namespace slab {
+
 constexpr u32 ENTRY_LANES = FULL_WARP >> 1;
 
 // The votes on one slab: a bit for each entry.
@@ -19,23 +21,25 @@ struct Match {
 template <Pass PASS>
 struct Table {
   const Job& job;
-  u32 high_water;
+  Heap heap;
 
   static constexpr bool BIDS_ARE_ROWS = false;
-
-  DEVICE u32 home(const Probe& probe) const { return probe.line(job.bucket_count); }
 
   DEVICE u32 find(bool active, const Probe& probe) const {
     const Match match = search(active, probe);
     return match.entry & SETTLED ? owner(match.entry).index : NO_ROW;
   }
 
+  // This backend defers nothing: a second slab needs the whole warp anyway.
+  DEVICE u32 find_or_defer(bool active, const Probe& probe) const { return find(active, probe); }
+  DEVICE u32 finish_find(const Probe&) const { return NO_ROW; }
+
   // The first pass of an insert. The pool bounds what a batch that cannot fit claims.
-  DEVICE Outcome claim(bool seeking, const Probe& probe, u32 position, u32) const {
+  DEVICE Outcome claim(bool seeking, const Probe& probe, u32 position) const {
     Pool pool(job);
     Outcome outcome = Outcome::no_slot();
     Match match = {};
-    u32 slab = home(probe);
+    u32 slab = probe.home(job);
     for (u32 step = 0; step <= job.pool_size && __any_sync(FULL_WARP, seeking); ++step) {
       const Scan votes = scan(seeking, slab, probe);
       if (seeking) {
@@ -72,7 +76,7 @@ struct Table {
   }
 
   // Visiting every chain costs about as much as one random write to each.
-  DEVICE bool is_worth_a_sweep(u32 count) const { return count > job.bucket_count; }
+  DEVICE bool sweeps(u32 winner_count) const { return winner_count > job.bucket_count; }
 
   DEVICE void settle(u32 slot, const Probe& probe, u32, u32 row, bool swept) const {
     if (!swept) job.slots[slot] = settled_entry(fingerprint(probe), row);
@@ -96,11 +100,13 @@ struct Table {
     });
   }
 
+  DEVICE bool has_to_remove(u32, const Probe&) const { return true; }
+
   // Drops a bid, unless a sweep does. One compaction drops all of a chain's bids, so a lane that
   // finds its own gone, or the chain locked, has nothing to do.
   DEVICE void remove(bool active, u32 slot, const Probe& probe, bool swept) const {
     if (swept) return;
-    const u32 head = home(probe);
+    const u32 head = probe.home(job);
     const bool locks = active && is_bid(read_latest(&job.slots[slot])) &&
                        !(atomicOr(link(head), CHAIN_LOCKED) & CHAIN_LOCKED);
     u32 lanes = __ballot_sync(FULL_WARP, locks);
@@ -185,7 +191,7 @@ struct Table {
 
   DEVICE Match search(bool seeking, const Probe& probe) const {
     Match match = {};
-    u32 slab = home(probe);
+    u32 slab = probe.home(job);
     // The bound is for a damaged table, whose chains may loop.
     for (u32 step = 0; step <= job.pool_size && __any_sync(FULL_WARP, seeking); ++step) {
       const Scan votes = scan(seeking, slab, probe);
@@ -246,3 +252,5 @@ struct Table {
     __syncwarp();
   }
 };
+
+}  // namespace slab

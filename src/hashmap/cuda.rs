@@ -5,7 +5,7 @@ use tch::Tensor;
 
 use super::layout::{Backend, low_mask};
 use super::map::{Keys, Map};
-use super::scratch::{RANK_BLOCK, Scratch};
+use super::scratch::{MAX_TILE, RANK_BLOCK, Scratch};
 use super::{key, layout, scratch};
 use crate::cuda::{
     DevicePtr, Grid, Kernels, Program, Stream, kernel_files, kernel_struct, shared_constants,
@@ -15,36 +15,33 @@ shared_constants! {
     const THREADS: u32 = 256;
 }
 
-const SETTINGS: &[&str] = &["ELEMENT_BYTES", "KEY_DIM"];
-/// One word, an odd number of halves, two, three, and too many for a slot.
-const SAMPLES: &[&[u32]] = &[&[4, 1], &[2, 3], &[4, 3], &[8, 3]];
+/// Each group of kernels compiles apart, at its first use, over either backend's `Table`.
+macro_rules! program {
+    ($name:literal, $kernels:literal) => {
+        Program {
+            name: $name,
+            settings: &["SLAB_BACKEND", "ELEMENT_BYTES", "KEY_DIM", "ROUNDS"],
+            // Keys of one word, of an odd number of halves, of three words, and too wide for a slot.
+            samples: &[&[0, 4, 1, 1], &[0, 2, 3, 2], &[0, 4, 3, 4], &[0, 8, 3, 1], &[1, 4, 3, 4]],
+            declarations,
+            files: kernel_files![
+                "hashmap/key.cuh",
+                "hashmap/heap.cuh",
+                "hashmap/election.cuh",
+                "hashmap/flat.cuh",
+                "hashmap/slab_pool.cuh",
+                "hashmap/slab.cuh",
+                "hashmap/table.cuh",
+                $kernels,
+            ],
+        }
+    };
+}
 
-pub const FLAT: Program = Program {
-    name: "hashmap_flat",
-    settings: SETTINGS,
-    samples: SAMPLES,
-    declarations,
-    files: kernel_files![
-        "hashmap/key.cuh",
-        "hashmap/heap.cuh",
-        "hashmap/election.cuh",
-        "hashmap/flat.cuh",
-        "hashmap/operators.cu",
-    ],
-};
-
-pub const SLAB: Program = Program {
-    name: "hashmap_slab",
-    files: kernel_files![
-        "hashmap/key.cuh",
-        "hashmap/heap.cuh",
-        "hashmap/election.cuh",
-        "hashmap/slab_pool.cuh",
-        "hashmap/slab.cuh",
-        "hashmap/operators.cu",
-    ],
-    ..FLAT
-};
+pub const INSERT: Program = program!("hashmap_insert", "hashmap/insert.cu");
+pub const ERASE: Program = program!("hashmap_erase", "hashmap/erase.cu");
+pub const LOOKUP: Program = program!("hashmap_lookup", "hashmap/lookup.cu");
+pub const MAINTENANCE: Program = program!("hashmap_maintenance", "hashmap/maintenance.cu");
 
 fn declarations() -> String {
     [constants(), key::constants(), layout::constants(), scratch::constants(), Job::declaration()]
@@ -68,6 +65,8 @@ kernel_struct! {
         position_mask: u32,
         offsets: DevicePtr<i64>,
         offset_count: u32,
+        /// The keys to which one thread adds its offset.
+        run_length: u32,
 
         /// The rows found or given, and until then the records.
         indices: DevicePtr<u32>,
@@ -100,6 +99,7 @@ impl Job {
             position_mask: low_mask(count),
             offsets: DevicePtr::NULL,
             offset_count: 0,
+            run_length: 0,
             indices: DevicePtr::NULL,
             mask: DevicePtr::of_optional(mask),
             bucket_sizes: DevicePtr::NULL,
@@ -123,7 +123,7 @@ impl Job {
         Ok(Self {
             control: start,
             ranks: start.offset(scratch.ranks.start),
-            block_ranks: start.offset(scratch.block_ranks.start),
+            block_ranks: start.offset(scratch.per_block.start),
             links: start.offset(scratch.links.start),
             indices: start.offset(scratch.records.start),
             rows: start.offset(scratch.rows.start),
@@ -135,18 +135,23 @@ impl Job {
         Grid::covering(self.count as usize, THREADS)
     }
 
+    fn each_tile(&self, rounds: u32) -> Grid {
+        Grid { blocks: self.count.div_ceil(rounds * THREADS) as usize, threads: THREADS }
+    }
+
     fn each_rank_word(&self) -> Grid {
         Grid::covering(self.count.div_ceil(32) as usize, RANK_BLOCK as u32)
     }
 }
 
-fn load(map: &Map) -> Result<Kernels> {
-    let program = match map.layout.backend {
-        Backend::Flat => &FLAT,
-        Backend::Slab => &SLAB,
-    };
-    let format = map.layout.format;
-    Stream::current(map.device)?.load(program, &[format.element_bytes() as u32, format.dim as u32])
+fn load_with_rounds(program: &Program, map: &Map, rounds: u32) -> Result<Kernels> {
+    let (format, is_slab) = (map.layout.format, map.layout.backend == Backend::Slab);
+    let variant = [is_slab.into(), format.element_bytes() as u32, format.dim as u32, rounds];
+    Stream::current(map.device)?.load(program, &variant)
+}
+
+fn load(program: &Program, map: &Map) -> Result<Kernels> {
+    load_with_rounds(program, map, 1)
 }
 
 pub fn insert(
@@ -156,22 +161,30 @@ pub fn insert(
     indices: &Tensor,
     inserted: &Tensor,
 ) -> Result<()> {
-    let kernels = load(map)?;
+    // Longer tiles filter more repeats and overlap more loads, but must still fill the GPU evenly.
+    let rounds = match keys.count {
+        ..500_000 => 1,
+        500_000..4_000_000 => 2,
+        _ => 4,
+    };
+    let kernels = load_with_rounds(&INSERT, map, rounds)?;
     let job = Job::new(map, &keys.tensor, keys.count, Some(inserted))
         .with_scratch(scratch, kernels.stream)?;
     let job = Job { indices: DevicePtr::of(indices), ..job };
-    kernels.launch("insert_elect", job.each_key(), job)?;
+    kernels.launch("insert_elect", job.each_tile(rounds), job)?;
     kernels.launch("insert_rank", job.each_rank_word(), job)?;
-    kernels.launch("insert_commit", job.each_key(), job)
+    kernels.launch("insert_commit", job.each_tile(rounds), job)
 }
 
 pub fn erase(map: &Map, keys: &Keys, scratch: &Scratch, erased: &Tensor) -> Result<()> {
-    let kernels = load(map)?;
+    let kernels = load(&ERASE, map)?;
     let job = Job::new(map, &keys.tensor, keys.count, Some(erased))
         .with_scratch(scratch, kernels.stream)?;
     kernels.launch("erase_elect", job.each_key(), job)?;
     kernels.launch("erase_rank", job.each_rank_word(), job)?;
-    kernels.launch("erase_commit", job.each_key(), job)
+    // Even a small erase may be the one that has to wipe the whole table's marks.
+    let threads = keys.count.max(kernels.stream.multiprocessors() * THREADS as usize);
+    kernels.launch("erase_commit", Grid::covering(threads, THREADS), job)
 }
 
 pub fn find(map: &Map, keys: &Keys, indices: &Tensor, found: &Tensor) -> Result<()> {
@@ -179,33 +192,37 @@ pub fn find(map: &Map, keys: &Keys, indices: &Tensor, found: &Tensor) -> Result<
         indices: DevicePtr::of(indices),
         ..Job::new(map, &keys.tensor, keys.count, Some(found))
     };
-    load(map)?.launch("find", job.each_key(), job)
+    load(&LOOKUP, map)?.launch("find", job.each_key(), job)
 }
 
 pub fn find_neighbors(map: &Map, keys: &Keys, offsets: &Keys, rows: &Tensor) -> Result<()> {
+    // Runs must still fill the GPU, and if they are too long, the keys in flight outgrow L2.
+    let run_length = (rows.numel() >> 19).min(offsets.count).clamp(1, 8);
+    let threads = keys.count.div_ceil(run_length) * offsets.count;
     let job = Job {
+        run_length: run_length as u32,
         indices: DevicePtr::of(rows),
         offsets: DevicePtr::of(&offsets.tensor),
         offset_count: offsets.count as u32,
         ..Job::new(map, &keys.tensor, keys.count, None)
     };
-    load(map)?.launch("find_neighbors", Grid::covering(rows.numel(), THREADS), job)
+    load(&LOOKUP, map)?.launch("find_neighbors", Grid::covering(threads, THREADS), job)
 }
 
 pub fn rebuild(map: &Map, live: &Tensor, scratch: &Scratch) -> Result<()> {
-    let kernels = load(map)?;
+    let kernels = load(&MAINTENANCE, map)?;
     let job = Job::over_rows(map, live).with_scratch(scratch, kernels.stream)?;
     kernels.launch("rebuild_claim", job.each_key(), job)?;
     kernels.launch("rebuild_settle", job.each_key(), job)
 }
 
 pub fn mark_live_rows(map: &Map, live: &Tensor) -> Result<()> {
-    let (kernels, job) = (load(map)?, Job::over_rows(map, live));
+    let (kernels, job) = (load(&MAINTENANCE, map)?, Job::over_rows(map, live));
     kernels.launch("mark_used_rows", job.each_key(), job)?;
     kernels.launch("unmark_free_rows", job.each_key(), job)
 }
 
 pub fn count_by_home(map: &Map, live: &Tensor, sizes: &Tensor) -> Result<()> {
     let job = Job { bucket_sizes: DevicePtr::of(sizes), ..Job::over_rows(map, live) };
-    load(map)?.launch("count_by_home", job.each_key(), job)
+    load(&MAINTENANCE, map)?.launch("count_by_home", job.each_key(), job)
 }

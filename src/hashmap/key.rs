@@ -10,9 +10,10 @@ pub const MAX_KEY_DIM: usize = 6;
 shared_constants! {
     /// The most 32-bit words of a key that a digest holds exactly.
     pub const INLINE_WORDS: usize = 3;
-    /// The lowest bits of this many last axes stay out of the hash, so that nearby voxels share a
-    /// cache line.
-    const LOCAL_AXES: usize = 2;
+    /// The lowest bits of this many last axes stay out of the hash. They pick a bucket within a
+    /// group, so nearby voxels lie side by side in memory without crowding one bucket.
+    const LOCAL_AXES: usize = 1;
+    pub const GROUP_BUCKETS: usize = 1 << LOCAL_AXES;
     const MIX_CHUNK: u64 = 0x9e37_79b9_7f4a_7c15;
     const MIX_FINAL: u64 = 0xd6e8_feb8_6659_fd93;
     const MIX_SECOND_WORD: u32 = 0x85eb_ca6b;
@@ -82,10 +83,10 @@ impl KeyFormat {
 /// All that a backend needs to place a key.
 #[derive(Clone, Copy, Default)]
 pub struct Digest {
-    /// Scaled to the table, this picks a 128-byte line.
+    /// Scaled to the table, this picks a group of buckets.
     region: u32,
-    /// Which half of that line: 0 or 1.
-    pub half: u32,
+    /// The bucket within that group.
+    seat: u32,
     /// A fingerprint. With `rest`, it identifies a key of up to `INLINE_WORDS` words exactly.
     pub tag: u32,
     /// The second and third words of such a key.
@@ -93,8 +94,10 @@ pub struct Digest {
 }
 
 impl Digest {
-    pub fn line(&self, line_count: usize) -> usize {
-        ((u64::from(self.region) * line_count as u64) >> 32) as usize
+    /// `bucket_count` is a multiple of `GROUP_BUCKETS`.
+    pub fn home(&self, bucket_count: usize) -> usize {
+        let group = (u64::from(self.region) * (bucket_count / GROUP_BUCKETS) as u64) >> 32;
+        group as usize * GROUP_BUCKETS + self.seat as usize
     }
 }
 
@@ -136,7 +139,7 @@ fn digest<const ELEMENT_BYTES: usize, const DIM: usize>(key: &[u8]) -> Digest {
     };
     Digest {
         region: (hash >> 32) as u32,
-        half: (local ^ (hash >> 31) as u32) % 2,
+        seat: (local ^ (hash >> 29) as u32) % GROUP_BUCKETS as u32,
         tag,
         rest: u64::from(words[1]) | u64::from(words[2]) << 32,
     }

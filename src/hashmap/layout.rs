@@ -12,12 +12,14 @@ use std::ops::Range;
 
 use anyhow::{Result, bail};
 
-use super::key::{INLINE_WORDS, KeyFormat};
+use super::key::{GROUP_BUCKETS, INLINE_WORDS, KeyFormat};
 use crate::cuda::shared_constants;
 
 /// A row plus a position in a batch must fit in 31 bits.
 pub const MAX_CAPACITY: usize = 1_000_000_000;
 pub const MAX_BATCH: usize = 1_000_000_000;
+
+const _: () = assert!(MAX_CAPACITY + MAX_BATCH < (VALUE_MASK - MAX_MARKS) as usize);
 
 const LINE_WORDS: usize = 32;
 /// The keys for each head slab of a full map. Then 7% of chains need a second slab.
@@ -30,13 +32,18 @@ shared_constants! {
     pub const FREE_COUNT: usize = 1;
     /// Header word: the batches refused, up to `i32::MAX`.
     pub const REFUSALS: usize = 2;
+    /// Header word: the keys given to erases since a flat table's marks were last wiped.
+    pub const MARKS: usize = 3;
     pub const HEADER_WORDS: usize = 32;
 
     pub const BUCKET_SLOTS: usize = 4;
     /// In the state of a flat bucket's first slot: some key passed this bucket, so a search goes on.
     pub const OVERFLOWED: u32 = 1 << 31;
-    /// The rest of a flat slot's state: 0 if it is empty, otherwise its row plus one.
+    /// The rest of a flat slot's state: a row plus one. Zero is empty, and so is an old mark.
     pub const VALUE_MASK: u32 = OVERFLOWED - 1;
+    /// An erase leaves marks, counting down from `VALUE_MASK`, and wipes them all once they pass
+    /// this many. So old marks stay above any row plus a position.
+    pub const MAX_MARKS: u32 = 1 << 27;
 
     pub const SLAB_WORDS: usize = 32;
     /// The word after a slab's entries is the number of the next slab, or 0.
@@ -121,15 +128,15 @@ impl Layout {
     pub fn new(backend: Backend, format: KeyFormat, capacity: usize) -> Self {
         let (bucket_count, pool_size, slot_words, extra_words) = match backend {
             Backend::Flat => {
-                // Twice as many slots as rows, in pairs of buckets.
-                let buckets = 2 * (capacity / BUCKET_SLOTS + 1);
+                let buckets = (2 * capacity / BUCKET_SLOTS + 1).next_multiple_of(GROUP_BUCKETS);
                 (buckets, 0, buckets * BUCKET_SLOTS * flat_slot_words(format), buckets)
             }
             Backend::Slab => {
                 // Only a chain's last slab is partly filled, so k entries take fewer than k / 31
                 // slabs beyond its head. Hence this pool holds `capacity` entries in any buckets,
                 // settled or not, and a batch that exhausts it has more new keys than fit.
-                let (heads, pool) = (capacity / KEYS_PER_CHAIN + 1, capacity / SLAB_ENTRIES + 1);
+                let pool = capacity / SLAB_ENTRIES + 1;
+                let heads = (capacity / KEYS_PER_CHAIN + 1).next_multiple_of(GROUP_BUCKETS);
                 let bitmaps = pool.div_ceil(32).next_multiple_of(SUPERBLOCK_BITMAP_WORDS);
                 (heads, pool, (heads + pool) * SLAB_WORDS, bitmaps)
             }

@@ -12,7 +12,7 @@ use super::layout::{Backend, Layout, MAX_CAPACITY};
 use super::map::Map;
 use super::scratch::Scratch;
 use super::{cpu, cuda};
-use crate::torch::{Call, Operator, TensorExt};
+use crate::torch::{Call, Operator, TensorExt, empty};
 
 pub const CREATE: Operator = Operator {
     schema: "_hashmap_create(Tensor fresh, SymInt capacity, int key_dim, str backend) \
@@ -83,9 +83,8 @@ fn capacity(call: &Call) -> Result<usize> {
 
 /// The table and key buffer of an empty map.
 fn allocate(layout: &Layout, device: Device) -> Result<[Tensor; 2]> {
-    let key_shape = [layout.capacity as i64, layout.format.dim as i64];
     Ok([
-        Tensor::f_zeros([layout.length as i64], (Kind::Int, device))?,
-        Tensor::f_zeros(key_shape, (layout.format.kind, device))?,
+        empty(&[layout.length], Kind::Int, device)?.f_zero_()?,
+        empty(&[layout.capacity, layout.format.dim], layout.format.kind, device)?.f_zero_()?,
     ])
 }

@@ -8,6 +8,9 @@ from hypothesis import strategies as st
 from map_model import KEY_DTYPES, CheckedMap, as_tuples, distinct_keys, new_map, ops
 from support import threads
 
+# A flat table wipes the marks of erased slots once this header word passes this count.
+MARKS_WORD, MAX_MARKS = 3, 2**27
+
 STEPS = st.lists(
     st.tuples(
         st.sampled_from(["insert"] * 4 + ["erase"] * 3 + ["find", "reserve", "clear"]),
@@ -118,6 +121,14 @@ def test_a_batch_that_does_not_fit_is_refused_whole(device, backend, capacity, e
     map_.check()
 
 
+@pytest.mark.parametrize("key_dim", [1, 3, 4])
+def test_erases_go_on_when_their_marks_run_out(device, key_dim):
+    map_ = CheckedMap(2500, device, "flat", key_dim)
+    map_.state[0][MARKS_WORD] = MAX_MARKS - 2 * 1575
+    churn(map_, distinct_keys(2600, "cpu", key_dim), rounds=5, batch=3000)
+    assert map_.state[0][MARKS_WORD] < 10_000
+
+
 def test_a_flat_table_keeps_no_trace_of_erased_keys_or_refused_batches(device):
     """A slot's first word is its state; the counts of passing keys end the table."""
     capacity, keys = 4096, distinct_keys(40_000, device)
@@ -127,6 +138,8 @@ def test_a_flat_table_keeps_no_trace_of_erased_keys_or_refused_batches(device):
         ops.hashmap_insert(table, key_buffer, keys)
         ops.hashmap_erase(table, key_buffer, keys[start : start + 100])
         ops.hashmap_erase(table, key_buffer, keys)
+    table[MARKS_WORD] = MAX_MARKS
+    ops.hashmap_erase(table, key_buffer, keys[:1])
     slots_start = 32 + capacity
     slots_end = slots_start + 16 * len(ops.hashmap_bucket_sizes(table, key_buffer))
     assert not table[slots_start:slots_end:4].any()

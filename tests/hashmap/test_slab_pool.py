@@ -13,17 +13,16 @@ CAPACITY = 3100
 
 @functools.cache
 def keys_by_bucket():
-    """The keys of the two lowest buckets, picked out of many.
+    """Thousands of keys for each of a small map's first two buckets, picked out of many.
 
-    A key's bucket is its hash scaled to the table, so the head slabs of a large map list keys in
-    the order of their hashes, and a small map puts a run of them in one bucket.
+    A key's pair of buckets is its hash scaled to the table, so the first pairs of a large map hold
+    the keys that a small map puts in its first pair.
     """
     keys = distinct_keys(1_000_000)
     table, key_buffer = new_map(len(keys), "cpu", "slab")
     ops.hashmap_insert(table, key_buffer, keys)
-    entries = table[32 + len(keys) :][: 32 * 600].view(-1, 32)[:, :31]
-    rows = (entries[entries != 0] & (2**20 - 1)) - 1
-    return keys[rows[:7000]], keys[rows[-5000:]]
+    pairs = table[32 + len(keys) :][: 280 * 64].view(-1, 2, 32)[:, :, :31]
+    return [keys[(entries[entries != 0] & (2**20 - 1)) - 1] for entries in pairs.unbind(dim=1)]
 
 
 def slabs_in_use(map_):

@@ -199,7 +199,8 @@ def test_a_graph_replays_updates_even_if_it_captured_their_first_use(cuda, backe
         def step(state, keys):
             rows, _ = ops.hashmap_insert(*state, keys)
             return rows, ops.hashmap_erase(*state, keys[:700]), ops.hashmap_find(*state, keys)[0]
-        captured, eager = (ops.hashmap_create(5000, 3, torch.int32, "cuda", "{backend}") for _ in "ab")
+        arguments = 5000, 3, torch.int32, "cuda", "{backend}"
+        captured, eager = ops.hashmap_create(*arguments), ops.hashmap_create(*arguments)
         keys = torch.zeros(2000, 3, dtype=torch.int32, device="cuda")
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):

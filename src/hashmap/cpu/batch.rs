@@ -1,5 +1,8 @@
 //! Walking a batch of keys: digests a block at a time, and buckets prefetched ahead of their use.
 
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
 use anyhow::Result;
 
 use super::slots::{Owner, Slots};
@@ -24,6 +27,8 @@ pub struct Batch<'a> {
     key_buffer: &'a [u8],
     key_bytes: usize,
     digester: fn(&[u8], &mut [Digest]),
+    /// For each block, whether all its keys have been visited. Empty where no key bids.
+    progress: &'a [AtomicU32],
 }
 
 /// One key of a batch.
@@ -34,6 +39,14 @@ pub struct Probe<'a> {
 }
 
 impl Probe<'_> {
+    /// Whether all that an occurrence wrote as it bid is visible here.
+    #[inline]
+    pub fn follows(&self, position: u32) -> bool {
+        let block = position as usize / BLOCK;
+        let is_done = self.batch.progress.get(block).is_some_and(|done| done.load(Acquire) != 0);
+        is_done | (block == self.position / BLOCK)
+    }
+
     /// Whether a slot's owner has this key. A damaged slot may name one that does not exist.
     #[inline]
     pub fn is_key_of(&self, owner: Owner) -> bool {
@@ -51,7 +64,24 @@ impl<'a> Batch<'a> {
     pub fn new(map: &Map<'a>, keys: &'a [u8]) -> Result<Self> {
         let format = map.layout.format;
         let key_buffer = map.key_buffer.as_slice()?;
-        Ok(Self { keys, key_buffer, key_bytes: format.bytes(), digester: format.digester() })
+        Ok(Self {
+            keys,
+            key_buffer,
+            key_bytes: format.bytes(),
+            digester: format.digester(),
+            progress: &[],
+        })
+    }
+
+    pub fn with_progress(self, progress: &'a [AtomicU32]) -> Self {
+        progress.iter().for_each(|done| done.store(0, Relaxed));
+        Self { progress, ..self }
+    }
+
+    pub fn digest(&self, position: usize) -> Digest {
+        let mut digest = [Digest::default()];
+        (self.digester)(&self.keys[position * self.key_bytes..], &mut digest);
+        digest[0]
     }
 
     pub fn with_keys<'b>(&'b self, keys: &'b [u8]) -> Batch<'b> {
@@ -59,6 +89,7 @@ impl<'a> Batch<'a> {
     }
 
     /// Runs `work` on the digests of up to a `BLOCK` of keys from `start` on.
+    #[inline(always)]
     pub fn with_digests<T>(
         &self,
         start: usize,
@@ -88,10 +119,19 @@ impl<'a> Batch<'a> {
                 visit(offset, &Probe { digest, batch: self, position: start + offset });
             }
         });
+        self.progress.get(start / BLOCK).inspect(|done| done.store(1, Release));
     }
 }
 
 /// The position at which each block starts.
 pub fn block_starts() -> impl Iterator<Item = usize> + Send {
     (0..).step_by(BLOCK)
+}
+
+/// Each block's part of a result and of its mask, and the position at which it starts.
+pub fn blocks<'a, T: Send>(
+    results: &'a mut [T],
+    mask: &'a mut [u8],
+) -> impl Iterator<Item = ((&'a mut [T], &'a mut [u8]), usize)> + Send {
+    results.chunks_mut(BLOCK).zip(mask.chunks_mut(BLOCK)).zip(block_starts())
 }

@@ -2,7 +2,8 @@
 //!
 //! Each bucket counts the keys that passed it for a later one, and is flagged while that count is
 //! above zero. A search ends at the first bucket without the flag, so an erased slot is simply
-//! empty. `kernels/hashmap/flat.cuh` is the same table.
+//! empty: the mark that the erase bid with stays there and means just that.
+//! `kernels/hashmap/flat.cuh` is the same table.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
@@ -10,10 +11,11 @@ use anyhow::Result;
 
 use super::batch::Probe;
 use super::bytes;
+use super::heap::Heap;
 use super::slots::{Outcome, Owner, Slots};
 use crate::cpu::prefetch;
-use crate::hashmap::key::{Digest, INLINE_WORDS};
-use crate::hashmap::layout::{BUCKET_SLOTS, OVERFLOWED, VALUE_MASK};
+use crate::hashmap::key::{Digest, GROUP_BUCKETS, INLINE_WORDS};
+use crate::hashmap::layout::{BUCKET_SLOTS, MAX_MARKS, OVERFLOWED, VALUE_MASK};
 use crate::hashmap::map::Map;
 use crate::torch::TensorExt;
 
@@ -26,6 +28,11 @@ fn value(head: u64) -> u32 {
     head as u32 & VALUE_MASK
 }
 
+/// `marks` is how many of the highest values are old marks.
+fn is_empty(head: u64, marks: u32) -> bool {
+    value(head).wrapping_sub(1) >= VALUE_MASK - marks
+}
+
 fn with_value(head: u64, value: u32) -> u64 {
     head & !u64::from(VALUE_MASK) | u64::from(value)
 }
@@ -36,6 +43,8 @@ pub struct Flat<'a, const WORDS: usize> {
     capacity: u32,
     /// An insert's bid is the row `high_water + position`. If all keys are new, that is final.
     high_water: u32,
+    /// The marks that earlier erases used.
+    marks: u32,
     /// Whether a slot holds a whole key, and not just its fingerprint.
     inline: bool,
     /// Set once a key has found no empty slot anywhere, so that no other key looks.
@@ -50,6 +59,7 @@ impl<'a, const WORDS: usize> Flat<'a, WORDS> {
             passes: map.table.atomics(bytes(&map.layout.extra))?,
             capacity: map.layout.capacity as u32,
             high_water,
+            marks: Heap::new(map)?.marks,
             inline: map.layout.format.words() <= INLINE_WORDS,
             full: AtomicBool::new(false),
         })
@@ -59,8 +69,15 @@ impl<'a, const WORDS: usize> Flat<'a, WORDS> {
         &self.buckets.as_flattened()[slot]
     }
 
+    fn home(&self, digest: &Digest) -> usize {
+        digest.home(self.buckets.len())
+    }
+
+    /// The same seat in the next group, since a group's buckets fill together. Each lap moves on a
+    /// seat.
     fn after(&self, bucket: usize) -> usize {
-        if bucket + 1 == self.buckets.len() { 0 } else { bucket + 1 }
+        let next = bucket + GROUP_BUCKETS;
+        if next < self.buckets.len() { next } else { (next + 1) % GROUP_BUCKETS }
     }
 
     fn owner_in_insert(&self, head: u64) -> Owner {
@@ -68,10 +85,10 @@ impl<'a, const WORDS: usize> Flat<'a, WORDS> {
         row.checked_sub(self.high_water).map_or(Owner::Row(row), Owner::Position)
     }
 
-    /// An erase bids with values above any row, the highest for the first position.
+    /// An erase bids with marks: values above any row, the highest for the first position.
     fn owner_in_erase(&self, head: u64) -> Owner {
         match value(head) {
-            value if value > self.capacity => Owner::Position(VALUE_MASK - value),
+            value if value > self.capacity => Owner::Position(VALUE_MASK - self.marks - value),
             value => Owner::Row(value - 1),
         }
     }
@@ -79,17 +96,28 @@ impl<'a, const WORDS: usize> Flat<'a, WORDS> {
     /// Whether an occupied slot with the right tag holds the key.
     #[inline(always)]
     fn confirms(&self, slot: &Slot<WORDS>, probe: &Probe, owner: Owner) -> bool {
-        match owner {
-            _ if self.inline && WORDS == 1 => true,
-            Owner::Row(_) if self.inline => slot[WORDS - 1].load(Relaxed) == probe.digest.rest,
-            // A claim writes the rest of its key only after its head, so that may not be there yet.
-            _ => probe.is_key_of(owner),
+        let is_whole = match owner {
+            _ if !self.inline => false,
+            _ if WORDS == 1 => return true,
+            Owner::Row(_) => true,
+            // A bid writes the rest of its key apart from its head, so that may not be there yet.
+            Owner::Position(position) => probe.follows(position),
+        };
+        if is_whole {
+            slot[WORDS - 1].load(Relaxed) == probe.digest.rest
+        } else {
+            probe.is_key_of(owner)
         }
     }
 
     /// The key's slot and that slot's head.
     #[inline(always)]
-    fn search(&self, probe: &Probe, owner: impl Fn(u64) -> Owner) -> Option<(usize, u64)> {
+    fn search(
+        &self,
+        probe: &Probe,
+        marks: u32,
+        owner: impl Fn(u64) -> Owner,
+    ) -> Option<(usize, u64)> {
         let mut index = self.home(probe.digest);
         // Only a damaged table has every bucket flagged.
         for _ in 0..self.buckets.len() {
@@ -97,7 +125,7 @@ impl<'a, const WORDS: usize> Flat<'a, WORDS> {
             let heads = bucket.each_ref().map(|slot| slot[0].load(Relaxed));
             // A mask rather than a branch for each slot, which could not be predicted.
             let mut candidates = heads.iter().enumerate().fold(0u32, |mask, (i, &head)| {
-                mask | u32::from(((head >> 32) as u32 == probe.digest.tag) & (value(head) != 0))
+                mask | u32::from(((head >> 32) as u32 == probe.digest.tag) & !is_empty(head, marks))
                     << i
             });
             while candidates != 0 {
@@ -117,11 +145,13 @@ impl<'a, const WORDS: usize> Flat<'a, WORDS> {
 
     /// An insert has found its key in `slot`.
     #[inline(always)]
-    fn contend(&self, slot: usize, head: u64, position: u32) -> Outcome {
+    fn contend(&self, slot: usize, head: u64, probe: &Probe, position: u32) -> Outcome {
         match self.owner_in_insert(head) {
             Owner::Row(row) => Outcome::Present { row },
             Owner::Position(earlier) if earlier <= position => Outcome::Lost { earlier },
             Owner::Position(_) => {
+                // Others will take this bid's word for the rest, which the holder may yet have to write.
+                self.slot(slot).get(1).inspect(|rest| rest.store(probe.digest.rest, Relaxed));
                 let bid = with_value(head, self.high_water + position + 1);
                 let rival = self.slot(slot)[0].fetch_min(bid, Relaxed);
                 Outcome::against(position, value(rival) - 1 - self.high_water)
@@ -151,9 +181,10 @@ impl<'a, const WORDS: usize> Flat<'a, WORDS> {
 }
 
 impl<const WORDS: usize> Slots for Flat<'_, WORDS> {
+    /// Only a key that passed a bucket has counts to change.
     #[inline(always)]
-    fn home(&self, digest: &Digest) -> usize {
-        2 * digest.line(self.buckets.len() / 2) + digest.half as usize
+    fn needs_digest(&self, outcome: &Outcome, digest: &Digest) -> bool {
+        matches!(*outcome, Outcome::Holder { slot, .. } if slot as usize / BUCKET_SLOTS != self.home(digest))
     }
 
     #[inline(always)]
@@ -168,14 +199,15 @@ impl<const WORDS: usize> Slots for Flat<'_, WORDS> {
 
     #[inline(always)]
     fn find(&self, probe: &Probe) -> Option<u32> {
-        let (_, head) = self.search(probe, |head| Owner::Row(value(head) - 1))?;
+        let (_, head) = self.search(probe, MAX_MARKS, |head| Owner::Row(value(head) - 1))?;
         Some(value(head) - 1).filter(|&row| row < self.capacity)
     }
 
     #[inline(always)]
     fn claim(&self, probe: &Probe, position: u32, refused: bool) -> Outcome {
-        if let Some((slot, head)) = self.search(probe, |head| self.owner_in_insert(head)) {
-            return self.contend(slot, head, position);
+        if let Some((slot, head)) = self.search(probe, MAX_MARKS, |head| self.owner_in_insert(head))
+        {
+            return self.contend(slot, head, probe, position);
         }
         if refused || self.full.load(Relaxed) {
             return Outcome::NoSlot;
@@ -189,12 +221,13 @@ impl<const WORDS: usize> Slots for Flat<'_, WORDS> {
             let bucket = &self.buckets[index];
             let mut worth_a_try = bucket.iter().enumerate().fold(0u32, |mask, (i, slot)| {
                 let head = slot[0].load(Relaxed);
-                mask | u32::from((value(head) == 0) | ((head >> 32) as u32 == tag)) << i
+                mask | u32::from(is_empty(head, MAX_MARKS) | ((head >> 32) as u32 == tag)) << i
             });
             while worth_a_try != 0 {
                 let i = worth_a_try.trailing_zeros() as usize % BUCKET_SLOTS;
                 let (slot, number) = (&bucket[i], index * BUCKET_SLOTS + i);
-                let if_empty = |head| (value(head) == 0).then_some(bid | head & OVERFLOW_BIT);
+                let if_empty =
+                    |head| is_empty(head, MAX_MARKS).then_some(bid | head & OVERFLOW_BIT);
                 let Err(head) = slot[0].fetch_update(Relaxed, Relaxed, if_empty) else {
                     slot.get(1).inspect(|rest| rest.store(probe.digest.rest, Relaxed));
                     return Outcome::Holder { slot: number as u32, row: 0 };
@@ -202,7 +235,7 @@ impl<const WORDS: usize> Slots for Flat<'_, WORDS> {
                 if (head >> 32) as u32 == tag
                     && self.confirms(slot, probe, self.owner_in_insert(head))
                 {
-                    return self.contend(number, head, position);
+                    return self.contend(number, head, probe, position);
                 }
                 worth_a_try &= worth_a_try - 1;
             }
@@ -213,10 +246,12 @@ impl<const WORDS: usize> Slots for Flat<'_, WORDS> {
     }
 
     #[inline(always)]
-    fn settle(&self, slot: u32, digest: &Digest, position: u32, row: u32) -> bool {
-        for index in self.passed(slot, digest) {
-            if self.passes[index].fetch_add(1, Relaxed) == 0 {
-                self.buckets[index][0][0].fetch_or(OVERFLOW_BIT, Relaxed);
+    fn settle(&self, slot: u32, digest: Option<&Digest>, position: u32, row: u32) -> bool {
+        if let Some(digest) = digest {
+            for index in self.passed(slot, digest) {
+                if self.passes[index].fetch_add(1, Relaxed) == 0 {
+                    self.buckets[index][0][0].fetch_or(OVERFLOW_BIT, Relaxed);
+                }
             }
         }
         let moves = row != self.high_water + position;
@@ -226,13 +261,14 @@ impl<const WORDS: usize> Slots for Flat<'_, WORDS> {
         moves
     }
 
-    fn release(&self, slot: u32, _: &Digest) {
+    fn release(&self, slot: u32, _: Option<&Digest>) {
         self.set_value(slot, 0);
     }
 
     #[inline(always)]
     fn mark(&self, probe: &Probe, position: u32) -> Outcome {
-        let Some((slot, head)) = self.search(probe, |head| self.owner_in_erase(head)) else {
+        let Some((slot, head)) = self.search(probe, self.marks, |head| self.owner_in_erase(head))
+        else {
             return Outcome::NoSlot;
         };
         if let Owner::Position(earlier) = self.owner_in_erase(head)
@@ -240,7 +276,8 @@ impl<const WORDS: usize> Slots for Flat<'_, WORDS> {
         {
             return Outcome::Lost { earlier };
         }
-        let rival = self.slot(slot)[0].fetch_max(with_value(head, VALUE_MASK - position), Relaxed);
+        let mark = with_value(head, VALUE_MASK - self.marks - position);
+        let rival = self.slot(slot)[0].fetch_max(mark, Relaxed);
         match self.owner_in_erase(rival) {
             Owner::Row(row) => Outcome::Holder { slot: slot as u32, row },
             Owner::Position(rival) => Outcome::against(position, rival),
@@ -249,10 +286,18 @@ impl<const WORDS: usize> Slots for Flat<'_, WORDS> {
 
     #[inline(always)]
     fn remove(&self, slot: u32, digest: &Digest) {
-        self.set_value(slot, 0);
         for index in self.passed(slot, digest) {
             if self.passes[index].fetch_sub(1, Relaxed) == 1 {
                 self.buckets[index][0][0].fetch_and(!OVERFLOW_BIT, Relaxed);
+            }
+        }
+    }
+
+    fn wipe_marks(&self) {
+        for slot in self.buckets.as_flattened() {
+            let head = slot[0].load(Relaxed);
+            if value(head) > self.capacity {
+                slot[0].store(with_value(head, 0), Relaxed);
             }
         }
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use anyhow::Result;
 
 use super::bytes;
-use crate::hashmap::layout::{FREE_COUNT, HEADER_WORDS, HIGH_WATER, REFUSALS};
+use crate::hashmap::layout::{FREE_COUNT, HEADER_WORDS, HIGH_WATER, MARKS, MAX_MARKS, REFUSALS};
 use crate::hashmap::map::Map;
 use crate::torch::TensorExt;
 
@@ -15,6 +15,7 @@ pub struct Heap<'a> {
     free_rows: &'a [AtomicU32],
     pub high_water: u32,
     free_count: u32,
+    pub marks: u32,
 }
 
 impl<'a> Heap<'a> {
@@ -23,7 +24,8 @@ impl<'a> Heap<'a> {
         let (header, free_rows) = words.split_at(HEADER_WORDS);
         let high_water = header[HIGH_WATER].load(Relaxed).min(free_rows.len() as u32);
         let free_count = header[FREE_COUNT].load(Relaxed).min(high_water);
-        Ok(Self { header, free_rows, high_water, free_count })
+        let marks = header[MARKS].load(Relaxed).min(MAX_MARKS);
+        Ok(Self { header, free_rows, high_water, free_count, marks })
     }
 
     /// How many more keys fit.
@@ -63,6 +65,13 @@ impl<'a> Heap<'a> {
     /// Makes room on the stack for `count` rows, which `push` then writes.
     pub fn give_back(&self, count: u32) {
         self.header[FREE_COUNT].store((self.free_count + count).min(self.high_water), Relaxed);
+    }
+
+    /// Counts an erase's marks. If they have run out it starts again, and returns false.
+    pub fn use_marks(&self, count: u32) -> bool {
+        let suffice = self.marks + count <= MAX_MARKS;
+        self.header[MARKS].store(if suffice { self.marks + count } else { 0 }, Relaxed);
+        suffice
     }
 
     #[inline]

@@ -4,7 +4,7 @@ use anyhow::Result;
 use bytemuck::Pod;
 use tch::{Kind, Tensor};
 
-use super::batch::{BLOCK, Batch, block_starts, workers_for};
+use super::batch::{BLOCK, Batch, block_starts, blocks, workers_for};
 use super::slots::{Slots, with_slots};
 use super::update::NO_ROW;
 use crate::hashmap::key::MAX_KEY_DIM;
@@ -20,7 +20,7 @@ fn find_block(slots: &impl Slots, batch: &Batch, start: usize, rows: &mut [u32])
 pub fn find(map: &Map, keys: &Keys, indices: &mut Tensor, found: &mut Tensor) -> Result<()> {
     let batch = Batch::new(map, keys.tensor.as_slice()?)?;
     let (indices, found) = (indices.as_mut_slice::<u32>()?, found.as_mut_slice::<u8>()?);
-    let blocks = indices.chunks_mut(BLOCK).zip(found.chunks_mut(BLOCK)).zip(block_starts());
+    let blocks = blocks(indices, found);
     with_slots!(map, 0, 0, |slots| {
         workers_for(keys.count)?.for_each(blocks, |((rows, found), start)| {
             find_block(slots, &batch, start, rows);

@@ -49,7 +49,7 @@ pub fn rebuild(map: &Map, live: &Tensor, scratch: &Scratch) -> Result<()> {
             batch.with_digests(start, records.len(), |digests| {
                 for ((row, record), digest) in (start as u32..).zip(records).zip(digests) {
                     if let Some(slot) = record.load(Relaxed).checked_sub(HOLDER) {
-                        slots.settle(slot, digest, row, row);
+                        slots.settle(slot, Some(digest), row, row);
                     }
                 }
             });
@@ -61,14 +61,12 @@ pub fn rebuild(map: &Map, live: &Tensor, scratch: &Scratch) -> Result<()> {
 pub fn count_by_home(map: &Map, live: &Tensor, sizes: &mut Tensor) -> Result<()> {
     let batch = Batch::new(map, map.key_buffer.as_slice()?)?;
     let sizes: &mut [i64] = sizes.as_mut_slice()?;
-    with_slots!(map, 0, 0, |slots| {
-        for (live, start) in live.as_slice::<u8>()?.chunks(BLOCK).zip(block_starts()) {
-            batch.with_digests(start, live.len(), |digests| {
-                for (digest, &live) in digests.iter().zip(live) {
-                    sizes[slots.home(digest)] += i64::from(live);
-                }
-            });
-        }
-    });
+    for (live, start) in live.as_slice::<u8>()?.chunks(BLOCK).zip(block_starts()) {
+        batch.with_digests(start, live.len(), |digests| {
+            for (digest, &live) in digests.iter().zip(live) {
+                sizes[digest.home(map.layout.bucket_count)] += i64::from(live);
+            }
+        });
+    }
     Ok(())
 }

@@ -1,7 +1,8 @@
 //! The map on the CPU. Threads share the table through atomics, as CUDA's do.
 //!
 //! Each pass ends when its threads join, and within a pass a word is only ever interpreted alone.
-//! So relaxed ordering is enough, except for the slab pool's counters and a chain's lock.
+//! So relaxed ordering is enough, except for a block's progress, the slab pool's counters and a
+//! chain's lock.
 
 mod batch;
 mod election;
@@ -14,6 +15,7 @@ mod slab_pool;
 mod slots;
 mod update;
 
+pub use batch::BLOCK;
 pub use lookup::{find, find_neighbors};
 pub use maintenance::{count_by_home, mark_live_rows, rebuild};
 pub use update::{erase, insert};

@@ -97,7 +97,8 @@ impl<'a> Slab<'a> {
 
     #[inline(always)]
     fn search(&self, probe: &Probe) -> Option<(usize, u32)> {
-        self.chain(self.home(probe.digest)).find_map(|slab| self.scan(slab, probe).ok())
+        self.chain(probe.digest.home(self.bucket_count))
+            .find_map(|slab| self.scan(slab, probe).ok())
     }
 
     /// Leaves the lowest bid in a slot that holds the key. Any bid is below a settled entry.
@@ -137,13 +138,13 @@ impl<'a> Slab<'a> {
 
 impl Slots for Slab<'_> {
     #[inline(always)]
-    fn home(&self, digest: &Digest) -> usize {
-        digest.line(self.bucket_count)
+    fn needs_digest(&self, outcome: &Outcome, _: &Digest) -> bool {
+        matches!(outcome, Outcome::Holder { .. })
     }
 
     #[inline(always)]
     fn prefetch_home(&self, digest: &Digest) {
-        let start = self.home(digest) * SLAB_WORDS;
+        let start = digest.home(self.bucket_count) * SLAB_WORDS;
         prefetch(self.slabs.as_flattened(), start);
         prefetch(self.slabs.as_flattened(), start + SLAB_WORDS / 2);
     }
@@ -163,7 +164,7 @@ impl Slots for Slab<'_> {
 
     /// The pool bounds what a refused batch can claim, so `refused` is not needed.
     fn claim(&self, probe: &Probe, position: u32, _refused: bool) -> Outcome {
-        let (mut slab, mut slabs_left) = (self.home(probe.digest), self.pool.size());
+        let (mut slab, mut slabs_left) = (probe.digest.home(self.bucket_count), self.pool.size());
         loop {
             match self.scan(slab, probe) {
                 Ok((slot, entry)) => {
@@ -192,14 +193,14 @@ impl Slots for Slab<'_> {
     }
 
     #[inline(always)]
-    fn settle(&self, slot: u32, digest: &Digest, _position: u32, row: u32) -> bool {
-        let entry = SETTLED | fingerprint(digest) & !self.row_mask | (row + 1);
+    fn settle(&self, slot: u32, digest: Option<&Digest>, _position: u32, row: u32) -> bool {
+        let entry = SETTLED | digest.map_or(0, fingerprint) & !self.row_mask | (row + 1);
         self.entry(slot as usize).store(entry, Relaxed);
         true
     }
 
-    fn release(&self, slot: u32, digest: &Digest) {
-        self.remove(slot, digest);
+    fn release(&self, slot: u32, digest: Option<&Digest>) {
+        digest.inspect(|digest| self.remove(slot, digest));
     }
 
     fn mark(&self, probe: &Probe, position: u32) -> Outcome {
@@ -210,7 +211,7 @@ impl Slots for Slab<'_> {
     /// One compaction drops all of a chain's bids, so a thread that finds its own gone, or the
     /// chain locked, has nothing to do.
     fn remove(&self, slot: u32, digest: &Digest) {
-        let head = self.home(digest);
+        let head = digest.home(self.bucket_count);
         let lock = &self.slabs[head][SLAB_ENTRIES];
         let is_bid = (1..SETTLED).contains(&self.entry(slot as usize).load(Relaxed));
         if is_bid && lock.fetch_or(CHAIN_LOCKED, Acquire) & CHAIN_LOCKED == 0 {

@@ -45,23 +45,27 @@ pub enum Owner {
 
 /// The slots of a map during one call.
 pub trait Slots: Sync {
-    fn home(&self, digest: &Digest) -> usize;
     fn prefetch_home(&self, digest: &Digest);
     fn prefetch_slot(&self, slot: u32);
 
     fn find(&self, probe: &Probe) -> Option<u32>;
 
+    /// Whether the last pass needs this key's digest: for `remove`, or to give to `settle` or `release`.
+    fn needs_digest(&self, outcome: &Outcome, digest: &Digest) -> bool;
+
     /// The first pass of an insert. Once `refused` holds, an absent key need not take a slot.
     fn claim(&self, probe: &Probe, position: u32, refused: bool) -> Outcome;
     /// Gives its row to a claimed slot, which names `position`. Returns whether it had to write.
-    fn settle(&self, slot: u32, digest: &Digest, position: u32, row: u32) -> bool;
+    fn settle(&self, slot: u32, digest: Option<&Digest>, position: u32, row: u32) -> bool;
     /// Empties a slot that a refused batch claimed.
-    fn release(&self, slot: u32, digest: &Digest);
+    fn release(&self, slot: u32, digest: Option<&Digest>);
 
     /// The first pass of an erase.
     fn mark(&self, probe: &Probe, position: u32) -> Outcome;
-    /// Empties a marked slot.
+    /// Gives up a marked slot.
     fn remove(&self, slot: u32, digest: &Digest);
+    /// For a backend whose marks outlast the erase.
+    fn wipe_marks(&self) {}
 }
 
 /// Evaluates `$body` with `$slots` bound to the map's backend, for a batch of `$count` keys whose

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use anyhow::Result;
 use tch::Tensor;
 
-use super::batch::{BLOCK, Batch, LOOKAHEAD, block_starts, workers_for};
+use super::batch::{Batch, LOOKAHEAD, blocks, workers_for};
 use super::bytes;
 use super::election::Election;
 use super::heap::Heap;
@@ -36,127 +36,124 @@ pub fn insert(
 ) -> Result<()> {
     let new_keys = Store::new(map.key_buffer, Some(&keys.tensor), keys.count, &[])?;
     let update = Update::new(map, keys, scratch)?;
+    let (records, mask) = (indices.as_mut_slice()?, inserted.as_mut_slice()?);
     with_slots!(map, keys.count, update.heap.high_water, |slots| {
-        update.claim(slots, indices.as_mut_slice()?);
+        update.claim(slots, records, mask);
         let fits = update.heap.take(update.election.rank());
-        update.settle(slots, fits, indices.as_mut_slice()?, inserted.as_mut_slice()?);
+        update.settle(slots, fits, records, mask);
     });
     new_keys.run(indices, inserted)
 }
 
 pub fn erase(map: &Map, keys: &Keys, scratch: &Scratch, erased: &mut Tensor) -> Result<()> {
     let update = Update::new(map, keys, scratch)?;
-    let records = scratch.tensor.atomics(bytes(&scratch.records))?;
-    let rows = scratch.tensor.atomics(bytes(&scratch.rows))?;
+    // The two sections follow each other, and the CPU interleaves them.
+    let mut sections =
+        scratch.tensor.f_narrow(0, scratch.records.start as i64, 2 * keys.count as i64)?;
+    let (records, mask) = (sections.as_mut_slice()?, erased.as_mut_slice()?);
     with_slots!(map, keys.count, update.heap.high_water, |slots| {
-        update.mark(slots, records, rows);
+        update.mark(slots, records, mask);
         update.heap.give_back(update.election.rank());
-        update.remove(slots, records, rows, erased.as_mut_slice()?);
+        update.remove(slots, records, mask);
+        if !update.heap.use_marks(keys.count as u32) {
+            slots.wipe_marks();
+        }
     });
     Ok(())
 }
 
 impl<'a> Update<'a> {
     fn new(map: &Map<'a>, keys: &'a Keys, scratch: &'a Scratch) -> Result<Self> {
+        let progress = scratch.tensor.atomics(bytes(&scratch.per_block))?;
         Ok(Self {
             workers: workers_for(keys.count)?,
-            batch: Batch::new(map, keys.tensor.as_slice()?)?,
+            batch: Batch::new(map, keys.tensor.as_slice()?)?.with_progress(progress),
             heap: Heap::new(map)?,
             election: Election::new(scratch)?,
         })
     }
 
-    fn claim(&self, slots: &impl Slots, records: &mut [u32]) {
+    /// Leaves each key's record, and in `mask` whether the last pass needs that key's digest.
+    fn claim(&self, slots: &impl Slots, records: &mut [u32], mask: &mut [u8]) {
         // Counted so that a batch which cannot fit stops claiming before it crowds the table.
         let claims = AtomicU32::new(0);
-        self.workers.for_each(records.chunks_mut(BLOCK).zip(block_starts()), |(records, start)| {
+        self.workers.for_each(blocks(records, mask), |((records, mask), start)| {
             let refused = claims.load(Relaxed) > self.heap.room();
-            let (mut bids, mut claimed) = (self.election.bids(), 0);
+            let mut bids = self.election.bids();
             self.batch.probe(slots, start, records.len(), |offset, probe| {
                 let position = (start + offset) as u32;
-                records[offset] = bids.enter(position, &slots.claim(probe, position, refused));
-                claimed += u32::from(records[offset] >= HOLDER);
+                let outcome = slots.claim(probe, position, refused);
+                records[offset] = bids.enter(position, &outcome);
+                mask[offset] = u8::from(slots.needs_digest(&outcome, probe.digest));
             });
-            claims.fetch_add(claimed, Relaxed);
+            let claimed = records.iter().filter(|&&record| record >= HOLDER).count();
+            claims.fetch_add(claimed as u32, Relaxed);
         });
     }
 
-    /// Turns the records into rows.
-    fn settle(&self, slots: &impl Slots, fits: bool, records: &mut [u32], inserted: &mut [u8]) {
-        let blocks = records.chunks_mut(BLOCK).zip(inserted.chunks_mut(BLOCK)).zip(block_starts());
-        self.workers.for_each(blocks, |((records, inserted), start)| {
-            inserted.fill(0);
-            if records.iter().all(|&record| record < NO_SLOT) {
-                return;
-            }
-            self.batch.with_digests(start, records.len(), |digests| {
-                // Where rows equal positions, as in a batch of distinct keys, few slots change.
-                let mut slots_change = true;
-                for (offset, digest) in digests.iter().enumerate() {
-                    if slots_change && let Some(&ahead @ HOLDER..) = records.get(offset + LOOKAHEAD)
-                    {
-                        slots.prefetch_slot(ahead - HOLDER);
-                    }
-                    let (record, position) = (records[offset], (start + offset) as u32);
-                    if record < NO_SLOT {
-                        continue;
-                    }
-                    let slot = record.checked_sub(HOLDER);
-                    let winner = if fits && record != NO_SLOT {
-                        self.election.winner(position)
-                    } else {
-                        None
-                    };
-                    let Some((winner, rank)) = winner else {
-                        slot.inspect(|&slot| slots.release(slot, digest));
-                        records[offset] = NO_ROW;
-                        continue;
-                    };
-                    let row = self.heap.row_for(rank);
-                    if let Some(slot) = slot {
-                        slots_change = slots.settle(slot, digest, winner, row);
-                    }
-                    records[offset] = row;
-                    inserted[offset] = u8::from(winner == position);
+    /// Turns the records into rows, and the mask into `inserted`.
+    fn settle(&self, slots: &impl Slots, fits: bool, records: &mut [u32], mask: &mut [u8]) {
+        self.workers.for_each(blocks(records, mask), |((records, mask), start)| {
+            // Where rows equal positions, as in a batch of distinct keys, few slots change.
+            let mut slots_change = true;
+            for (offset, mask) in mask.iter_mut().enumerate() {
+                if let Some(&ahead) = records.get(offset + LOOKAHEAD) {
+                    // With no branch on the record, which would often be mispredicted.
+                    slots.prefetch_slot(ahead.saturating_sub(HOLDER) * u32::from(slots_change));
                 }
-            });
+                let (record, position) = (records[offset], (start + offset) as u32);
+                if record < NO_SLOT {
+                    continue;
+                }
+                let digest = (*mask != 0).then(|| self.batch.digest(start + offset));
+                let slot = record.checked_sub(HOLDER);
+                let winner = (fits && record != NO_SLOT).then(|| self.election.winner(position));
+                let Some((winner, rank)) = winner.flatten() else {
+                    slot.inspect(|&slot| slots.release(slot, digest.as_ref()));
+                    (records[offset], *mask) = (NO_ROW, 0);
+                    continue;
+                };
+                let row = self.heap.row_for(rank);
+                if let Some(slot) = slot {
+                    slots_change = slots.settle(slot, digest.as_ref(), winner, row);
+                }
+                (records[offset], *mask) = (row, u8::from(winner == position));
+            }
         });
     }
 
-    fn mark(&self, slots: &impl Slots, records: &[AtomicU32], rows: &[AtomicU32]) {
-        self.workers.for_each(records.chunks(BLOCK).zip(block_starts()), |(records, start)| {
+    /// As `claim`. Beside each record is the row that a holder took from its slot.
+    fn mark(&self, slots: &impl Slots, records: &mut [[u32; 2]], mask: &mut [u8]) {
+        self.workers.for_each(blocks(records, mask), |((records, mask), start)| {
             let mut bids = self.election.bids();
             self.batch.probe(slots, start, records.len(), |offset, probe| {
                 let position = (start + offset) as u32;
                 let outcome = slots.mark(probe, position);
-                if let Outcome::Holder { row, .. } = outcome {
-                    rows[start + offset].store(row, Relaxed);
-                }
-                records[offset].store(bids.enter(position, &outcome), Relaxed);
+                let row = if let Outcome::Holder { row, .. } = outcome { row } else { NO_ROW };
+                records[offset] = [bids.enter(position, &outcome), row];
+                mask[offset] = u8::from(slots.needs_digest(&outcome, probe.digest));
             });
         });
     }
 
-    fn remove(
-        &self,
-        slots: &impl Slots,
-        records: &[AtomicU32],
-        rows: &[AtomicU32],
-        erased: &mut [u8],
-    ) {
-        let slot_at = |position: usize| records.get(position)?.load(Relaxed).checked_sub(HOLDER);
-        self.workers.for_each(erased.chunks_mut(BLOCK).zip(block_starts()), |(erased, start)| {
-            self.batch.with_digests(start, erased.len(), |digests| {
-                for ((position, digest), erased) in (start..).zip(digests).zip(erased) {
-                    slot_at(position + LOOKAHEAD).inspect(|&slot| slots.prefetch_slot(slot));
-                    *erased = u8::from(self.election.won(position as u32));
-                    let Some(slot) = slot_at(position) else { continue };
-                    slots.remove(slot, digest);
-                    if let Some((_, rank)) = self.election.winner(position as u32) {
-                        self.heap.push(rank, rows[position].load(Relaxed));
-                    }
+    /// Frees the rows, and turns the mask into `erased`.
+    fn remove(&self, slots: &impl Slots, records: &mut [[u32; 2]], mask: &mut [u8]) {
+        self.workers.for_each(blocks(records, mask), |((records, mask), start)| {
+            for (offset, &[record, row]) in records.iter().enumerate() {
+                if mask.get(offset + LOOKAHEAD) == Some(&1) {
+                    slots.prefetch_slot(records[offset + LOOKAHEAD][0] - HOLDER);
                 }
-            });
+                let position = (start + offset) as u32;
+                if mask[offset] != 0 {
+                    slots.remove(record - HOLDER, &self.batch.digest(start + offset));
+                }
+                mask[offset] = u8::from(self.election.won(position));
+                if record >= HOLDER
+                    && let Some((_, rank)) = self.election.winner(position)
+                {
+                    self.heap.push(rank, row);
+                }
+            }
         });
     }
 }
