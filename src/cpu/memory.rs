@@ -1,5 +1,6 @@
-//! Slices that several threads write, and prefetching.
+//! Slices that several threads write, prefetching, and what the system says about memory.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 /// Lets threads write anywhere in a slice. Relaxed loads and stores are plain moves.
@@ -18,7 +19,12 @@ pub fn atomic_u64(words: &mut [u64]) -> &[AtomicU64] {
 /// Starts loading the cache line of `items[index]`. Any index is harmless.
 #[inline(always)]
 pub fn prefetch<T>(items: &[T], index: usize) {
-    let address = items.as_ptr().wrapping_add(index);
+    prefetch_address(items.as_ptr().wrapping_add(index));
+}
+
+/// Any address is harmless.
+#[inline(always)]
+pub fn prefetch_address<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
     {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
@@ -27,4 +33,25 @@ pub fn prefetch<T>(items: &[T], index: usize) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
+}
+
+/// The machine's memory, in bytes.
+pub fn physical_memory() -> usize {
+    // SAFETY: `sysconf` only reads the system's settings.
+    let read = |name| unsafe { libc::sysconf(name) } as usize;
+    static BYTES: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
+    *BYTES.get_or_init(|| read(libc::_SC_PHYS_PAGES).saturating_mul(read(libc::_SC_PAGESIZE)))
+}
+
+/// Asks for large pages for new memory. With small ones, the faults of a first write and the misses
+/// of random access take longer than the work itself.
+pub fn prefer_huge_pages(addresses: Range<usize>) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let (start, end) =
+        (addresses.start.next_multiple_of(HUGE_PAGE), addresses.end / HUGE_PAGE * HUGE_PAGE);
+    #[cfg(target_os = "linux")]
+    if start < end {
+        // SAFETY: this advice changes no byte of any range, and a refusal does no harm.
+        unsafe { libc::madvise(start as _, end - start, libc::MADV_HUGEPAGE) };
+    }
 }

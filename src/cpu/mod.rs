@@ -4,6 +4,8 @@ mod memory;
 mod per_process;
 mod workers;
 
-pub use memory::{atomic_u32, atomic_u64, prefetch};
+pub use memory::{
+    atomic_u32, atomic_u64, physical_memory, prefer_huge_pages, prefetch, prefetch_address,
+};
 pub use per_process::PerProcess;
 pub use workers::Workers;

@@ -5,7 +5,7 @@ use tch::Tensor;
 
 use super::layout::{Backend, low_mask};
 use super::map::{Keys, Map};
-use super::scratch::{MAX_TILE, RANK_BLOCK, Scratch};
+use super::scratch::{RANK_BLOCK, Scratch};
 use super::{key, layout, scratch};
 use crate::cuda::{
     DevicePtr, Grid, Kernels, Program, Stream, kernel_files, kernel_struct, shared_constants,

@@ -165,7 +165,11 @@ pub fn empty(shape: &[usize], kind: Kind, device: Device) -> Result<Tensor> {
         return Err(TchError::Torch(unsafe { error.borrow() }.into()).into());
     }
     // SAFETY: the shim made the tensor with `new`, and tch's drop runs `delete`.
-    Ok(unsafe { Tensor::from_ptr(tensor) })
+    let tensor = unsafe { Tensor::from_ptr(tensor) };
+    if device < 0 {
+        crate::cpu::prefer_huge_pages(super::TensorExt::addresses(&tensor));
+    }
+    Ok(tensor)
 }
 
 unsafe extern "C" {
