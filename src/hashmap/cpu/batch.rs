@@ -14,7 +14,7 @@ use crate::torch::TensorExt;
 /// The keys of one task. Their digests stay in the L1 cache. A multiple of 32, for the election.
 pub const BLOCK: usize = 512;
 /// How many keys ahead to prefetch: about as many cache misses as a core can have in flight.
-pub const LOOKAHEAD: usize = 16;
+pub const LOOKAHEAD: usize = 24;
 
 pub fn workers_for(key_count: usize) -> Result<Workers> {
     Workers::new(key_count >= 16 * BLOCK)

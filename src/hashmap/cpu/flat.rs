@@ -5,6 +5,7 @@
 //! empty: the mark that the erase bid with stays there and means just that.
 //! `kernels/hashmap/flat.cuh` is the same table.
 
+use std::hint::select_unpredictable;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use anyhow::Result;
@@ -35,6 +36,50 @@ fn is_empty(head: u64, marks: u32) -> bool {
 
 fn with_value(head: u64, value: u32) -> u64 {
     head & !u64::from(VALUE_MASK) | u64::from(value)
+}
+
+/// A bit for each slot of a bucket. A branch for each could not be predicted.
+struct Scan {
+    same_tag: u32,
+    empty: u32,
+}
+
+impl Scan {
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn of(heads: [u64; BUCKET_SLOTS], tag: u32, marks: u32) -> Self {
+        use std::arch::x86_64::*;
+
+        #[target_feature(enable = "sse2")]
+        #[inline]
+        fn with_sse2(heads: [u64; BUCKET_SLOTS], tag: u32, marks: u32) -> Scan {
+            let pair =
+                |i: usize| _mm_castsi128_ps(_mm_set_epi64x(heads[i + 1] as i64, heads[i] as i64));
+            let states = _mm_castps_si128(_mm_shuffle_ps::<0b10_00_10_00>(pair(0), pair(2)));
+            let tags = _mm_castps_si128(_mm_shuffle_ps::<0b11_01_11_01>(pair(0), pair(2)));
+            let all = |word: u32| _mm_set1_epi32(word as i32);
+            let bits = |lanes| _mm_movemask_ps(_mm_castsi128_ps(lanes)) as u32;
+            let rows = _mm_and_si128(_mm_sub_epi32(states, all(1)), all(VALUE_MASK));
+            Scan {
+                same_tag: bits(_mm_cmpeq_epi32(tags, all(tag))),
+                empty: bits(_mm_cmpgt_epi32(rows, all(VALUE_MASK - marks - 1))),
+            }
+        }
+        // SAFETY: every x86-64 has SSE2.
+        unsafe { with_sse2(heads, tag, marks) }
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    #[inline(always)]
+    fn of(heads: [u64; BUCKET_SLOTS], tag: u32, marks: u32) -> Self {
+        let bits = |flags: [bool; BUCKET_SLOTS]| {
+            flags.iter().rfold(0, |bits, &flag| 2 * bits + u32::from(flag))
+        };
+        Self {
+            same_tag: bits(heads.map(|head| (head >> 32) as u32 == tag)),
+            empty: bits(heads.map(|head| is_empty(head, marks))),
+        }
+    }
 }
 
 pub struct Flat<'a, const WORDS: usize> {
@@ -123,11 +168,8 @@ impl<'a, const WORDS: usize> Flat<'a, WORDS> {
         for _ in 0..self.buckets.len() {
             let bucket = &self.buckets[index];
             let heads = bucket.each_ref().map(|slot| slot[0].load(Relaxed));
-            // A mask rather than a branch for each slot, which could not be predicted.
-            let mut candidates = heads.iter().enumerate().fold(0u32, |mask, (i, &head)| {
-                mask | u32::from(((head >> 32) as u32 == probe.digest.tag) & !is_empty(head, marks))
-                    << i
-            });
+            let scan = Scan::of(heads, probe.digest.tag, marks);
+            let mut candidates = scan.same_tag & !scan.empty;
             while candidates != 0 {
                 let i = candidates.trailing_zeros() as usize % BUCKET_SLOTS;
                 if self.confirms(&bucket[i], probe, owner(heads[i])) {
@@ -141,6 +183,27 @@ impl<'a, const WORDS: usize> Flat<'a, WORDS> {
             index = self.after(index);
         }
         None
+    }
+
+    /// A lookup's own search, with no branch on whether the key is there. 0 if it is not.
+    #[inline(always)]
+    fn value_of_inline(&self, digest: &Digest) -> u32 {
+        let mut index = self.home(digest);
+        for _ in 0..self.buckets.len() {
+            let bucket = &self.buckets[index];
+            // With the tag cancelled, the head of a live slot with that tag is at most the capacity.
+            let found = bucket.iter().fold(0, |found, slot| {
+                let head = (slot[0].load(Relaxed) ^ u64::from(digest.tag) << 32) & !OVERFLOW_BIT;
+                let same_rest = slot.get(1).is_none_or(|rest| rest.load(Relaxed) == digest.rest);
+                let holds = same_rest & (head <= u64::from(self.capacity));
+                found | select_unpredictable(holds, head as u32, 0)
+            });
+            if found | bucket[0][0].load(Relaxed) as u32 & OVERFLOWED != OVERFLOWED {
+                return found;
+            }
+            index = self.after(index);
+        }
+        0
     }
 
     /// An insert has found its key in `slot`.
@@ -199,8 +262,12 @@ impl<const WORDS: usize> Slots for Flat<'_, WORDS> {
 
     #[inline(always)]
     fn find(&self, probe: &Probe) -> Option<u32> {
-        let (_, head) = self.search(probe, MAX_MARKS, |head| Owner::Row(value(head) - 1))?;
-        Some(value(head) - 1).filter(|&row| row < self.capacity)
+        let value = if self.inline {
+            self.value_of_inline(probe.digest)
+        } else {
+            value(self.search(probe, MAX_MARKS, |head| Owner::Row(value(head) - 1))?.1)
+        };
+        Some(value.wrapping_sub(1)).filter(|&row| row < self.capacity)
     }
 
     #[inline(always)]
@@ -219,10 +286,9 @@ impl<const WORDS: usize> Slots for Flat<'_, WORDS> {
         let mut index = self.home(probe.digest);
         for _ in 0..self.buckets.len() {
             let bucket = &self.buckets[index];
-            let mut worth_a_try = bucket.iter().enumerate().fold(0u32, |mask, (i, slot)| {
-                let head = slot[0].load(Relaxed);
-                mask | u32::from(is_empty(head, MAX_MARKS) | ((head >> 32) as u32 == tag)) << i
-            });
+            let scan =
+                Scan::of(bucket.each_ref().map(|slot| slot[0].load(Relaxed)), tag, MAX_MARKS);
+            let mut worth_a_try = scan.same_tag | scan.empty;
             while worth_a_try != 0 {
                 let i = worth_a_try.trailing_zeros() as usize % BUCKET_SLOTS;
                 let (slot, number) = (&bucket[i], index * BUCKET_SLOTS + i);

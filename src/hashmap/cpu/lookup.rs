@@ -32,15 +32,11 @@ pub fn find(map: &Map, keys: &Keys, indices: &mut Tensor, found: &mut Tensor) ->
 
 pub fn find_neighbors(map: &Map, keys: &Keys, offsets: &Keys, rows: &mut Tensor) -> Result<()> {
     let format = map.layout.format;
-    let sums = Sums {
-        keys: keys.tensor.as_slice()?,
-        offsets: offsets.tensor.as_slice()?,
-        dim: format.dim,
-    };
+    let sums = Sums { keys: keys.tensor.as_slice()?, offsets: offsets.tensor.as_slice()? };
     let write_sums = match format.kind {
-        Kind::Int16 => Sums::write::<i16>,
-        Kind::Int => Sums::write::<i32>,
-        _ => Sums::write::<i64>,
+        Kind::Int16 => Sums::writer::<i16>(format.dim),
+        Kind::Int => Sums::writer::<i32>(format.dim),
+        _ => Sums::writer::<i64>(format.dim),
     };
     let batch = Batch::new(map, &[])?;
     let rows = rows.as_mut_slice::<u32>()?;
@@ -66,31 +62,43 @@ pub fn find_neighbors(map: &Map, keys: &Keys, offsets: &Keys, rows: &mut Tensor)
 struct Sums<'a> {
     keys: &'a [u8],
     offsets: &'a [i64],
-    dim: usize,
 }
 
+trait Element: Pod + Into<i64> + TryFrom<i64> {}
+impl<T: Pod + Into<i64> + TryFrom<i64>> Element for T {}
+
 impl Sums<'_> {
+    fn writer<T: Element>(dim: usize) -> fn(&Self, usize, &mut [u8], &mut [bool]) {
+        [
+            Self::write::<T, 1>,
+            Self::write::<T, 2>,
+            Self::write::<T, 3>,
+            Self::write::<T, 4>,
+            Self::write::<T, 5>,
+            Self::write::<T, 6>,
+        ][dim - 1]
+    }
+
     /// Writes the sums from `start` on, and clears the flags of those that leave the dtype.
-    fn write<T: Pod + Into<i64> + TryFrom<i64>>(
+    fn write<T: Element, const DIM: usize>(
         &self,
         start: usize,
         sums: &mut [u8],
         in_range: &mut [bool],
     ) {
-        let keys: &[T] = bytemuck::cast_slice(self.keys);
-        let offset_count = self.offsets.len() / self.dim;
-        let (mut key, mut offset) = (start / offset_count, start % offset_count);
-        let sums = bytemuck::cast_slice_mut::<u8, T>(sums).chunks_exact_mut(self.dim);
-        for (sum, in_range) in sums.zip(in_range) {
-            let terms = keys[key * self.dim..].iter().zip(&self.offsets[offset * self.dim..]);
-            for (element, (&base, &step)) in sum.iter_mut().zip(terms) {
+        let keys = bytemuck::cast_slice::<u8, T>(self.keys).as_chunks::<DIM>().0;
+        let offsets = self.offsets.as_chunks::<DIM>().0;
+        let sums = bytemuck::cast_slice_mut::<u8, T>(sums).as_chunks_mut::<DIM>().0;
+        let (mut key, mut offset) = (start / offsets.len(), start % offsets.len());
+        for (sum, in_range) in sums.iter_mut().zip(in_range) {
+            for ((element, &base), &step) in sum.iter_mut().zip(&keys[key]).zip(&offsets[offset]) {
                 match base.into().checked_add(step).and_then(|sum| T::try_from(sum).ok()) {
                     Some(value) => *element = value,
                     None => *in_range = false,
                 }
             }
             (key, offset) =
-                if offset + 1 == offset_count { (key + 1, 0) } else { (key, offset + 1) };
+                if offset + 1 == offsets.len() { (key + 1, 0) } else { (key, offset + 1) };
         }
     }
 }
