@@ -17,9 +17,19 @@ from ..map_inputs import (
 )
 from ..peers import cuco
 
-# An H100's random accesses to its memory in a millisecond: reads, and 128-bit compare-and-swaps.
-# They bound a batch of distinct random keys, once the table is far larger than the L2 cache.
-H100_RATES = {"find": 33e6, "insert": 12.7e6, "erase": 14e6}
+# An H100 in a millisecond: the bytes it copies, and its random accesses within L2 and beyond it.
+COPY_RATE, L2_BYTES, L2_RATE = 3e9, 50e6, 99e6
+MEMORY_RATES = {"insert": 12.7e6, "erase": 14e6, "find": 33e6, "find_neighbors": 33e6}
+# A key, and what the call returns for it.
+STREAMED_BYTES = {"insert": 17, "erase": 13, "find": 17, "find_neighbors": 120}
+
+
+def h100_floor(operation, keys):
+    """The longer of streaming the inputs and results, and one random access per distinct key."""
+    distinct = len(pack(keys).unique())
+    fits_l2 = min(32 * len(keys), 64 * distinct) <= L2_BYTES
+    rate = L2_RATE if fits_l2 else MEMORY_RATES[operation]
+    return max(len(keys) * STREAMED_BYTES[operation] / COPY_RATE, distinct / rate)
 
 
 def cases(size, device):
@@ -82,9 +92,7 @@ def run(device, sizes):
     for size in sizes or [10_000, 100_000, 1_000_000, *[16_000_000] * (device == "cuda")]:
         for name, operation, held, arguments in cases(size, device):
             ours, count = time_operation(OurMap(arguments[0]), operation, held, *arguments)
-            is_bound = name in ("insert, all distinct", "insert, 99% distinct") or len(held)
-            rate = on_h100 and size >= 10_000_000 and is_bound and H100_RATES.get(operation)
-            floor = size / rate if rate else None
+            floor = h100_floor(operation, arguments[0]) if on_h100 else None
             peers = list(time_peers(name, operation, held, arguments, [peer] if found else []))
             for peer_name, theirs, their_count in peers or [("", None, count)]:
                 assert count == their_count, f"{name}: we count {count}, {peer_name} {their_count}"

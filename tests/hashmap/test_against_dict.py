@@ -191,3 +191,25 @@ def test_find_neighbors_treats_a_sum_outside_the_dtype_as_missing(device, backen
         [map_.rows.get((x + dx, y + dy, z + dz), -1) for dx, dy, dz in offsets.tolist()]
         for x, y, z in as_tuples(keys)
     ]
+
+
+@pytest.mark.parametrize(("backend", "capacity"), [("flat", 500_000_000), ("slab", 10**9)])
+def test_a_huge_table(cuda, backend, capacity):
+    """The flat table has over 16 GiB, and the slab pool starts past 2**30 words."""
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 38 * 2**30:
+        pytest.skip("needs 38 GiB of free GPU memory")
+    state, batch = new_map(capacity, cuda, backend), 100_000_000
+
+    def batches():
+        for start in range(0, capacity, batch):
+            rows = torch.arange(start, start + batch, dtype=torch.int32, device=cuda)
+            yield rows, torch.stack([rows % 1000, rows // 1000, rows * 7], dim=1)
+
+    for rows, keys in batches():
+        assert torch.equal(ops.hashmap_insert(*state, keys)[0], rows)
+    for _, keys in batches():
+        assert ops.hashmap_erase(*state, keys[::2]).all()
+    for rows, keys in batches():
+        assert torch.equal(ops.hashmap_find(*state, keys)[0], rows.where(rows % 2 == 1, -1))
+    assert ops.hashmap_size(*state) == capacity // 2

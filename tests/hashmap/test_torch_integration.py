@@ -1,6 +1,7 @@
 """The operators under torch's compilers, streams, threads and forks."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -211,3 +212,11 @@ def test_a_graph_replays_updates_even_if_it_captured_their_first_use(cuda, backe
             assert all(map(torch.equal, results, step(eager, keys)))
         print(ops.hashmap_refusals(*captured).item())"""
     assert int(run_python("-c", program)) > 0, "the later replays overflow the map"
+
+
+def test_the_kernels_for_older_gpus(cuda):
+    """Before sm_90 there is no 128-bit compare-and-swap, so a claim takes two steps."""
+    tests = Path(__file__).with_name("test_against_dict.py")
+    selection = "cuda and (millions or (large_batches and 3-1))"
+    output = run_python("-m", "pytest", tests, "-k", selection, SPATIAL_HASH_CUDA_ARCH="75")
+    assert "8 passed" in output
