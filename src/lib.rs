@@ -15,12 +15,14 @@ mod spatial_table;
 mod torch;
 
 /// Every structure's operators.
-const OPERATORS: &[&[torch::Operator]] = &[hashmap::OPERATORS, spatial_table::OPERATORS];
+const OPERATORS: &[&[torch::Operator]] =
+    &[hashmap::OPERATORS, hashmap::containers::OPERATORS, spatial_table::OPERATORS];
 
 /// Every CUDA program, so that a machine with no GPU can still compile them all.
 #[cfg(feature = "python")]
 const PROGRAMS: &[&cuda::Program] = &[
     &bucket_sort::cuda::PROGRAM,
+    &hashmap::containers::PROGRAM,
     &hashmap::cuda::INSERT,
     &hashmap::cuda::ERASE,
     &hashmap::cuda::LOOKUP,

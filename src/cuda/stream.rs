@@ -42,6 +42,13 @@ impl Stream {
         self.gpu.multiprocessors
     }
 
+    /// Whether work queued here is being recorded into a CUDA graph.
+    pub fn is_capturing(self) -> Result<bool> {
+        // SAFETY: the handle is torch's current stream, which outlives the call.
+        let status = unsafe { result::stream::is_capturing(self.handle) }?;
+        Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
     /// One variant of a program, compiled and loaded if this is its first use.
     pub fn load(self, program: &Program, variant: &[u32]) -> Result<Kernels> {
         Ok(Kernels { stream: self, module: self.gpu.module(program, variant)? })

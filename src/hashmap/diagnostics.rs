@@ -93,11 +93,10 @@ fn slabs_per_superblock(map: &Map) -> Result<Tensor> {
 pub const CHECK: Operator = Operator {
     schema: "hashmap_check(Tensor table, Tensor key_buffer) -> ()",
     waits: true,
-    run: hashmap_check,
+    run: |call| check(&Map::of_call(call)?).map(|()| vec![]),
 };
 
-fn hashmap_check(call: &Call) -> Result<Vec<Tensor>> {
-    let map = Map::of_call(call)?;
+pub fn check(map: &Map) -> Result<()> {
     let _lock = map.lock_to_read();
     let word = |word: usize| map.table.f_int64_value(&[word as i64]);
     let (high_water, free_count) = (word(HIGH_WATER)?, word(FREE_COUNT)?);
@@ -109,14 +108,14 @@ fn hashmap_check(call: &Call) -> Result<Vec<Tensor>> {
     let refusals = word(REFUSALS_WORD)?;
     ensure!(refusals >= 0, "table is damaged: it counts {refusals} refusals");
 
-    let rows = active_indices(&map)?;
+    let rows = active_indices(map)?;
     ensure!(
         rows.numel() as i64 == high_water - free_count,
         "table is damaged: its {free_count} free rows are not distinct rows below {high_water}"
     );
 
     let keys = Keys { tensor: map.key_buffer.f_index_select(0, &rows)?, count: rows.numel() };
-    let [found_rows, _] = operators::find(&map, &keys)?;
+    let [found_rows, _] = operators::find(map, &keys)?;
     let wrong = found_rows.f_ne_tensor(&rows)?.f_nonzero()?;
     if wrong.numel() > 0 {
         let first = [wrong.f_int64_value(&[0, 0])?];
@@ -124,5 +123,5 @@ fn hashmap_check(call: &Call) -> Result<Vec<Tensor>> {
         ensure!(found < 0, "key_buffer is damaged: rows {found} and {row} hold the same key");
         bail!("table is damaged: it does not find the key in row {row} of key_buffer");
     }
-    Ok(vec![])
+    Ok(())
 }

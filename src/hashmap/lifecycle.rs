@@ -36,18 +36,22 @@ pub const RESERVE: Operator = Operator {
     run: hashmap_reserve,
 };
 
-/// Reads only the old heap and keys, so it also mends damaged slots.
 fn hashmap_reserve(call: &Call) -> Result<Vec<Tensor>> {
     let old = Map::of_call(call)?;
-    let Layout { backend, format, capacity: old_capacity, .. } = old.layout;
-    let layout = Layout::new(backend, format, capacity(call)?.max(old_capacity));
+    Ok(rebuilt(&old, old.layout.backend, capacity(call)?)?.into())
+}
+
+/// Reads only the old heap and keys, so it also mends damaged slots. It never shrinks.
+pub fn rebuilt(old: &Map, backend: Backend, capacity: usize) -> Result<[Tensor; 2]> {
+    let Layout { format, capacity: old_capacity, .. } = old.layout;
+    let layout = Layout::new(backend, format, capacity.max(old_capacity));
     let [table, key_buffer] = allocate(&layout, old.device)?;
 
     let lock = old.lock_to_read();
     let heap_words = old.layout.heap().end as i64;
     table.f_narrow(0, 0, heap_words)?.f_copy_(&old.table.f_narrow(0, 0, heap_words)?)?;
     key_buffer.f_narrow(0, 0, old_capacity as i64)?.f_copy_(old.key_buffer)?;
-    let live = live_rows(&old)?;
+    let live = live_rows(old)?;
     drop(lock);
 
     let map = Map::new(&table, &key_buffer)?;
@@ -56,7 +60,7 @@ fn hashmap_reserve(call: &Call) -> Result<Vec<Tensor>> {
         Device::Cpu => cpu::rebuild(&map, &live, &scratch)?,
         _ => cuda::rebuild(&map, &live, &scratch)?,
     }
-    Ok(vec![table, key_buffer])
+    Ok([table, key_buffer])
 }
 
 pub const CLEAR: Operator = Operator {

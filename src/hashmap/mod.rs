@@ -9,6 +9,7 @@
 //!
 //! A backend only keeps the slots. `docs/architecture.md` has the layouts and the reasons.
 
+pub mod containers;
 mod cpu;
 pub mod cuda;
 mod diagnostics;

@@ -58,6 +58,7 @@ pub trait FromValue<'a>: Sized {
 macro_rules! from_value {
     ($($type:ty: $pattern:pat => $result:expr,)*) => {$(
         impl<'a> FromValue<'a> for $type {
+            #[allow(unreachable_patterns)]
             fn from_value(value: &'a Value<'a>) -> Option<Self> {
                 match value {
                     $pattern => Some($result),
@@ -69,6 +70,7 @@ macro_rules! from_value {
 }
 
 from_value! {
+    &'a Value<'a>: any => any,
     &'a Tensor: Value::Tensor(tensor) => tensor,
     i64: Value::Int(integer) => *integer,
     f64: Value::Float(real) => *real,

@@ -5,7 +5,5 @@ mod call;
 mod tensor;
 
 pub use abi::{current_stream, empty};
-#[cfg(fuzzing)]
-pub use call::Value;
-pub use call::{Call, Operator};
+pub use call::{Call, Operator, Value};
 pub use tensor::{TensorExt, ensure_on};

@@ -1,0 +1,64 @@
+//! The private operators behind the methods of `HashMap` and the other containers.
+//!
+//! Saved TorchScript models call them, so their schemas are as fixed as the public ones.
+
+mod gather;
+mod growth;
+mod last_occurrences;
+mod restore;
+
+use anyhow::{Result, ensure};
+use tch::{Device, Tensor};
+
+use super::layout;
+use crate::cuda::{Kernels, Program, Stream, kernel_files, shared_constants};
+use crate::torch::{Call, Operator, TensorExt, ensure_on};
+
+pub const OPERATORS: &[Operator] = &[
+    gather::GATHER,
+    growth::ROWS_NEEDED,
+    growth::FORBID_CAPTURE,
+    last_occurrences::LAST_OCCURRENCES,
+    restore::RESTORE,
+];
+
+shared_constants! {
+    const THREADS: u32 = 256;
+}
+
+pub const PROGRAM: Program = Program {
+    name: "hashmap_containers",
+    settings: &[],
+    samples: &[&[]],
+    declarations: || {
+        [
+            constants(),
+            layout::constants(),
+            growth::constants(),
+            gather::GatherRows::declaration(),
+            growth::CountRefused::declaration(),
+            last_occurrences::Occurrences::declaration(),
+        ]
+        .concat()
+    },
+    files: kernel_files!["hashmap/containers.cu"],
+};
+
+fn kernels(device: Device) -> Result<Kernels> {
+    Stream::current(device)?.load(&PROGRAM, &[])
+}
+
+/// The argument `indices`, packed. It must be on `device`, which is that of the argument `owner`.
+fn indices(call: &Call, device: Device, owner: &str) -> Result<Tensor> {
+    let indices: &Tensor = call.get("indices")?;
+    ensure_on(device, owner, "indices", indices)?;
+    ensure!(
+        indices.dtype_name() == "int32" && indices.dim() == 1,
+        "indices must be int32 [N], got {} {:?}",
+        indices.dtype_name(),
+        indices.size()
+    );
+    let (count, most) = (indices.numel(), layout::MAX_BATCH);
+    ensure!(count <= most, "indices must have at most {most} rows, got {count}");
+    indices.packed()
+}
