@@ -1,0 +1,317 @@
+"""`HashMap` and `HashSet`."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.jit import is_scripting
+
+from . import npz
+from .atomic import atomic
+from .container import Container, Device, Shape, as_shape, describe
+from .key_index import KeyIndex, Part, Registered
+from .rows import announce_resize, read_rows, resize_leaf
+
+Path = str | os.PathLike[str]
+
+
+class ValueBuffer(Part):
+    """One buffer as a module, since TorchScript can loop over modules but not over buffers."""
+
+    rows = Registered[Tensor]("_buffers")
+
+    def __init__(self, rows: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("rows", rows)
+
+    def replace(self, rows: Tensor, gradient: Tensor | None) -> None:
+        if self.rows.requires_grad:
+            resize_leaf(self.rows, rows, gradient)
+            if not is_scripting():
+                announce_resize(self, "rows")
+        else:
+            self.rows = rows
+
+
+class ValueBuffers(torch.nn.ModuleList):
+    """A list of our own, which `torch.load` can be told to trust."""
+
+
+class Storable(Container):
+    """A container that has Open3D's `activate` and file format."""
+
+    @torch.jit.export
+    @atomic
+    def activate(self, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """As `insert`, with zeros for the values of new keys."""
+        return self._insert(self._flat("keys", keys), [])
+
+    def save(self, path: Path) -> None:
+        """Writes the keys and values, but not their rows, as Open3D's `.npz`.
+
+        That suffix is added if it is missing. An existing file is replaced only by a whole one.
+        """
+        with self._lock:
+            rows = self.active_buf_indices()
+            tensors = [self.key_tensor(), *self._row_tensors()]
+            keys, *values = (read_rows(tensor.detach(), rows, 0).cpu() for tensor in tensors)
+        npz.write(path, keys, values)
+
+    def _fill_from_file(self, path: Path, keys: Tensor, values: list[Tensor]) -> None:
+        self._insert(
+            self._flat("keys", keys.to(self.device)), [value.to(self.device) for value in values]
+        )
+        if repeats := len(keys) - self.size():
+            raise ValueError(f"cannot load {path}: {repeats} of its keys repeat an earlier one")
+
+
+class HashSet(Storable):
+    """A set of integer-vector keys, each with a row. It is a `HashMap` without values.
+
+    >>> voxels = HashSet(1024, torch.int32, 3)
+    >>> indices, inserted = voxels.insert(torch.tensor([[1, 2, 3]], dtype=torch.int32))
+
+    The arguments are those of `HashMap`.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        key_dtype: torch.dtype,
+        key_shape: Shape,
+        device: Device = "cpu",
+        *,
+        backend: str = "flat",
+        grow: bool = True,
+    ) -> None:
+        super().__init__(capacity, key_dtype, key_shape, device, backend, grow)
+
+    @torch.jit.export
+    @atomic
+    def insert(self, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """Adds keys, and returns `(indices, inserted)` as `HashMap.insert` does."""
+        return self._insert(self._flat("keys", keys), [])
+
+    @classmethod
+    def load(
+        cls, path: Path, device: Device = "cpu", backend: str = "flat", grow: bool = True
+    ) -> "HashSet":
+        """Reads a file from `save` or from Open3D. The capacity is the number of keys."""
+        keys, _ = npz.read(path, with_values=False)
+        loaded = cls(len(keys), keys.dtype, keys.shape[1:], device, backend=backend, grow=grow)
+        loaded._fill_from_file(path, keys, [])
+        return loaded
+
+
+class HashMap(Storable):
+    """A map from integer-vector keys to tensors, which moves and is saved with its model.
+
+    Each key has a row of the value buffers, and keeps it until erased. Rows are the same on every
+    run and device: without erases, the k-th distinct key has row k.
+
+    >>> colours = HashMap(1024, torch.int32, 3, torch.uint8, 4)
+    >>> keys = torch.tensor([[1, 2, 3]], dtype=torch.int32)
+    >>> indices, inserted = colours.insert(keys, torch.ones(1, 4, dtype=torch.uint8))
+    >>> colours.lookup(keys)
+    tensor([[1, 1, 1, 1]], dtype=torch.uint8)
+
+    Args:
+        capacity: the number of rows to start with, at most 10**9.
+        key_dtype: int16, int32 or int64. Every value is a valid key.
+        key_shape: an int or a tuple, of 1 to 6 elements in all. Keys are `[N, *key_shape]`, and
+            `[N]` serves where the shape is `(1,)`.
+        value_dtypes: one dtype, or a list of them. Values are then one tensor, or a list.
+        value_shapes: one shape, or a list to match. Values are `[N, *shape]`, or `[N]` for `(1,)`.
+        device: the CPU or a CUDA device.
+        backend: `"flat"` or `"slab"`. They give the same results.
+        grow: whether to grow when new keys do not fit. An insert then waits for the device if its
+            batch might not fit. Otherwise such a batch is refused, nothing waits or reallocates,
+            and calls can be captured in a CUDA graph or compiled whole.
+    """
+
+    __constants__ = [*Container.__constants__, "_one_value"]  # noqa: RUF012
+
+    value_buffers = Registered[Any]("_modules")
+
+    def __init__(
+        self,
+        capacity: int,
+        key_dtype: torch.dtype,
+        key_shape: Shape,
+        value_dtypes: torch.dtype | Sequence[torch.dtype],
+        value_shapes: Shape | Sequence[Shape],
+        device: Device = "cpu",
+        *,
+        backend: str = "flat",
+        grow: bool = True,
+    ) -> None:
+        layouts = _value_layouts(value_dtypes, value_shapes)
+        super().__init__(capacity, key_dtype, key_shape, device, backend, grow)
+        self._one_value = isinstance(value_dtypes, torch.dtype)
+        self.value_buffers = ValueBuffers(
+            ValueBuffer(torch.zeros(self.capacity(), *shape, dtype=dtype, device=device))
+            for dtype, shape in layouts
+        )
+
+    @torch.jit.export
+    @atomic
+    def insert(self, keys: Tensor, values: Tensor | list[Tensor]) -> tuple[Tensor, Tensor]:
+        """Adds the keys that are new, each with the values of its first occurrence.
+
+        A key that is present keeps its values. Values are stored detached.
+
+        Returns:
+            indices: int32 `[N]`, the row of every key, new or not. With `grow=False`, a batch
+                whose new keys do not all fit changes nothing, and those keys get -1.
+            inserted: bool `[N]`, true at the first occurrence of each key that was added.
+        """
+        keys = self._flat("keys", keys)
+        if self._one_value:  # noqa: SIM102  TorchScript cannot save the two conditions joined.
+            if isinstance(values, Tensor):
+                # There is only one operator to call, which checks the values faster.
+                return self._insert(keys, [values.detach() if values.requires_grad else values])
+        return self._insert(keys, self._checked_values(keys, values))
+
+    @torch.jit.export
+    @atomic
+    def assign(self, keys: Tensor, values: Tensor | list[Tensor]) -> tuple[Tensor, Tensor]:
+        """As `insert`, but overwrites too, and the last occurrence of a key gives its values."""
+        keys = self._flat("keys", keys)
+        checked = self._checked_values(keys, values)
+        indices, inserted = self._insert(keys, checked)
+        last = torch.ops.spatial_hash._hashmap_last_occurrences(indices, self.capacity())
+        for i, buffer in enumerate(self._row_tensors()):
+            torch.ops.spatial_hash.hashmap_store(buffer.detach(), indices, last, checked[i])
+        return indices, inserted
+
+    # The result has no annotation, so that TorchScript infers a tensor or a list from the map.
+    @torch.jit.export
+    @atomic
+    def lookup(self, keys: Tensor, default: int | float = 0):  # type: ignore[no-untyped-def]
+        """The values of the keys, with `default` for a missing key: a tensor or a list of them.
+
+        Gradients reach a buffer after `value_tensor(i).requires_grad_()`.
+        """
+        values = self._read(self.find(keys)[0], default)
+        if self._one_value:
+            return values[0]
+        else:
+            return values
+
+    @torch.jit.export
+    @atomic
+    def value_tensor(self, i: int = 0) -> Tensor:
+        """The live, writable `[capacity, *shape]` buffer `i`.
+
+        Growth replaces it, unless it requires a gradient: then it grows in place.
+        """
+        buffers = self._row_tensors()
+        if not -len(buffers) <= i < len(buffers):
+            raise IndexError(
+                f"i must be below the number of value buffers, {len(buffers)}, got {i}"
+            )
+        return buffers[i]
+
+    @torch.jit.export
+    @atomic
+    def value_tensors(self) -> list[Tensor]:
+        """Every value buffer, as `value_tensor` gives it."""
+        return self._row_tensors()
+
+    @classmethod
+    def load(
+        cls, path: Path, device: Device = "cpu", backend: str = "flat", grow: bool = True
+    ) -> "HashMap":
+        """Reads a file from `save` or from Open3D. The capacity is the number of keys.
+
+        A file with one value array gives a map that takes and returns a tensor, not a list.
+        """
+        keys, values = npz.read(path, with_values=True)
+        dtypes, shapes = [value.dtype for value in values], [value.shape[1:] for value in values]
+        layout: Any = (dtypes[0], shapes[0]) if len(values) == 1 else (dtypes, shapes)
+        loaded = cls(
+            len(keys), keys.dtype, keys.shape[1:], layout[0], layout[1], device,
+            backend=backend, grow=grow,
+        )  # fmt: skip
+        loaded._fill_from_file(path, keys, values)
+        return loaded
+
+    def extra_repr(self) -> str:
+        values = ", ".join(map(describe, self._row_tensors()))
+        return f"{super().extra_repr()}, values={values if self._one_value else f'[{values}]'}"
+
+    def _row_tensors(self) -> list[Tensor]:
+        if not is_scripting() and self._one_value:
+            return [self.value_buffers._modules["0"].rows]  # A microsecond faster than the loop.
+        return [buffer.rows for buffer in self.value_buffers]
+
+    def _row_tensor_names(self) -> list[str]:
+        return [f"value_buffers.{i}.rows" for i in range(len(self.value_buffers))]
+
+    def _set_row_tensors(self, tensors: list[Tensor], gradients: list[Tensor | None]) -> None:
+        for i, buffer in enumerate(self.value_buffers):
+            buffer.replace(tensors[i], gradients[i])
+
+    def _read(self, rows: Tensor, default: int | float) -> list[Tensor]:
+        return [read_rows(buffer, rows, default) for buffer in self._row_tensors()]
+
+    def _insert_or_refuse(
+        self, table: Tensor, key_buffer: Tensor, keys: Tensor, values: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        buffers = self._row_tensors()
+        first, given = buffers[0], len(values) > 0
+        indices, inserted = torch.ops.spatial_hash.hashmap_insert(
+            table,
+            key_buffer,
+            keys,
+            first.detach() if first.requires_grad else first,
+            values[0] if given else None,
+        )
+        if not self._one_value:
+            for i in range(1, len(buffers)):
+                torch.ops.spatial_hash.hashmap_store(
+                    buffers[i].detach(), indices, inserted, values[i] if given else None
+                )
+        return indices, inserted
+
+    def _checked_values(self, keys: Tensor, values: Tensor | list[Tensor]) -> list[Tensor]:
+        """Values that no operator will reject, since a later one would find the keys added."""
+        given = [values] if isinstance(values, Tensor) else values
+        buffers = self._row_tensors()
+        if len(given) != len(buffers):
+            raise RuntimeError(f"values must be {len(buffers)} tensors, got {len(given)}")
+        return [_checked(keys, given[i], buffers[i], i) for i in range(len(buffers))]
+
+
+def _checked(keys: Tensor, values: Tensor, buffer: Tensor, i: int) -> Tensor:
+    if not isinstance(values, Tensor) or values.is_sparse:
+        raise RuntimeError(f"values[{i}] must be a dense tensor")
+    if values.dim() == 1 and buffer.dim() == 2 and buffer.size(1) == 1:
+        values = values.unsqueeze(1)
+    if values.shape[1:] != buffer.shape[1:] or values.shape[:1] != keys.shape[:1]:
+        shape = list(keys.shape[:1]) + list(buffer.shape[1:])
+        raise RuntimeError(f"values[{i}] must have shape {shape}, got {list(values.shape)}")
+    if values.dtype != buffer.dtype or values.device != buffer.device:
+        raise RuntimeError(
+            f"values[{i}] must be {buffer.dtype} on {buffer.device}, "
+            f"got {values.dtype} on {values.device}"
+        )
+    return (values.detach() if values.requires_grad else values).contiguous()
+
+
+def _value_layouts(dtypes: Any, shapes: Any) -> list[tuple[torch.dtype, list[int]]]:
+    if isinstance(dtypes, torch.dtype):
+        return [(dtypes, as_shape("value_shapes", shapes))]
+    if not isinstance(dtypes, Sequence) or not all(isinstance(d, torch.dtype) for d in dtypes):
+        raise TypeError(f"value_dtypes must be a torch.dtype or a list of them, got {dtypes!r}")
+    if not dtypes:
+        raise ValueError("value_dtypes must not be empty: a HashSet holds keys alone")
+    if not isinstance(shapes, Sequence) or len(shapes) != len(dtypes):
+        raise ValueError(f"value_shapes must be a list of {len(dtypes)} shapes, got {shapes!r}")
+    return [(d, as_shape("value_shapes", shape)) for d, shape in zip(dtypes, shapes, strict=True)]
+
+
+# So that `torch.load(..., weights_only=True)` opens a whole container. Each checks its state.
+torch.serialization.add_safe_globals([HashMap, HashSet, KeyIndex, ValueBuffer, ValueBuffers])
