@@ -67,7 +67,7 @@ impl<'a> Store<'a> {
             // As with keys, [N] and [N, 1] stand for each other.
             let is_column = |shape: &[i64]| shape == [count as i64] || shape == [count as i64, 1];
             ensure!(
-                given == expected || is_column(&given) && is_column(&expected),
+                given == expected || is_column(given) && is_column(&expected),
                 "values must have shape {expected:?}, got {given:?}"
             );
             apart_from(values.packed()?, &[&[buffer], written].concat())
@@ -137,7 +137,8 @@ impl<'a> Store<'a> {
         let alignments = self.row_bytes | self.buffer.addresses().start | values_address | 16;
         let unit_bytes = 1 << alignments.trailing_zeros();
         let row_units = self.row_bytes / unit_bytes;
-        let unit_count = indices.numel() * row_units;
+        // A warp for a wide row, so that a masked key costs little; more if that leaves the GPU idle.
+        let row_threads = row_units.min(((1 << 20) / indices.numel().max(1)).max(32));
         let argument = StoreRows {
             buffer: DevicePtr::of(self.buffer),
             values: DevicePtr::of_optional(self.values.as_ref()),
@@ -145,10 +146,12 @@ impl<'a> Store<'a> {
             mask: DevicePtr::of(mask),
             capacity: self.capacity as u64,
             row_units: row_units as u64,
-            unit_count: unit_count as u64,
+            count: indices.numel() as u64,
+            row_threads: row_threads as u32,
             unit_bytes: unit_bytes as u32,
         };
-        stream.load(&PROGRAM, &[])?.launch("store_rows", Grid::covering(unit_count, 256), argument)
+        let grid = Grid::covering(indices.numel() * row_threads, 256);
+        stream.load(&PROGRAM, &[])?.launch("store_rows", grid, argument)
     }
 }
 
@@ -160,7 +163,8 @@ kernel_struct! {
         mask: DevicePtr<bool>,
         capacity: u64,
         row_units: u64,
-        unit_count: u64,
+        count: u64,
+        row_threads: u32,
         unit_bytes: u32,
     }
 }

@@ -39,6 +39,12 @@ def test_new_rows_are_zeroed_without_values_and_a_refusal_writes_none(device):
     assert buffer.tolist() == [0, 0, 9]
 
 
+def test_many_repeats_of_a_key_with_a_wide_row(device):
+    state, buffer = new_map(2, device), torch.ones(2, 2**24, device=device)
+    ops.hashmap_insert(*state, distinct_keys(1, device).expand(2**22, 3), buffer)
+    assert buffer.sum(dim=1).tolist() == [0, 2**24]
+
+
 def test_store_skips_masked_and_missing_rows(device):
     buffer = torch.zeros(4, 1, device=device)
     indices = torch.tensor([2, -1, 0, 4, 1], dtype=torch.int32, device=device)
