@@ -4,13 +4,19 @@ import math
 
 import torch
 
-# A device-to-device copy, counting bytes read and written. A row's floor is the time to read its
-# inputs and write its results once at this rate.
+# A device-to-device copy, counting bytes read and written.
 H100_BYTES_PER_MS = 3.0e9
 
 
 def is_h100(device: str) -> bool:
     return device == "cuda" and "H100" in torch.cuda.get_device_name()
+
+
+def floor_ms(*tensors: torch.Tensor) -> float | None:
+    """The time to move a call's inputs and results through an H100's memory once."""
+    if not is_h100(tensors[0].device.type):
+        return None
+    return sum(tensor.nbytes for tensor in tensors) / H100_BYTES_PER_MS
 
 
 def uniform_cloud(size: int, device: str) -> tuple[torch.Tensor, float]:

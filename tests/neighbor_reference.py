@@ -35,3 +35,65 @@ def load_open3d_case(data, name, device):
 
 def splits_of(lengths):
     return torch.tensor([0, *lengths]).cumsum(0)
+
+
+def measures(points, queries, metric):
+    """`[Q, N]`: distances, or for L2 their squares, in the contract's arithmetic."""
+    real = torch.float64 if points.dtype == torch.float64 else torch.float32
+    points, queries = (
+        torch.nn.functional.pad(cloud.detach().cpu().to(real), (0, 3 - cloud.shape[1]))
+        for cloud in (points, queries)
+    )
+    x, y, z = ((points[:, axis] - queries[:, axis, None]).abs() for axis in range(3))
+    if metric == "Linf":
+        return x.maximum(y).maximum(z)
+    return x * x + (y * y + z * z) if metric == "L2" else x + (y + z)
+
+
+def brute_force(
+    points,
+    radius,
+    queries=None,
+    batch=None,
+    query_batch=None,
+    metric="L2",
+    inclusive=True,
+    exclude_self=False,
+    squared=False,
+    sort="index",
+):
+    """What `radius_search` must give: the index, the row splits and the distances."""
+    if queries is None:
+        queries, query_batch = points, batch
+    measure = measures(points, queries, metric)
+    limit = torch.tensor(radius, dtype=torch.float64).to(measure.dtype)
+    limit = limit * limit if metric == "L2" else limit
+    within = measure <= limit if inclusive else measure < limit
+    within &= points.isfinite().all(1).cpu() & queries.isfinite().all(1).cpu()[:, None]
+    if batch is not None:
+        within &= batch.cpu() == query_batch.cpu()[:, None]
+    if exclude_self:
+        within.fill_diagonal_(False)
+    query, index = within.nonzero().unbind(1)
+    measure = measure[query, index]
+    if sort == "distance":
+        order = torch.from_numpy(np.lexsort((measure, query)))
+        index, measure = index[order], measure[order]
+    if metric == "L2" and not squared:
+        # NumPy's root is correctly rounded.
+        measure = torch.from_numpy(np.sqrt(measure.numpy()))
+    elif metric != "L2" and squared:
+        measure = measure * measure
+    return index, splits_of(within.sum(1).tolist()), measure
+
+
+def by_index(index, row_splits, distances):
+    """A neighbour list on the CPU, with each row ascending."""
+    index, row_splits, distances = index.cpu().long(), row_splits.cpu(), distances.detach().cpu()
+    order = (torch.repeat_interleave(row_splits.diff()) << 32 | index).argsort()
+    return index[order], row_splits, distances[order] if len(distances) else distances
+
+
+def assert_same(results, expected):
+    for result, wanted in zip(results, expected, strict=True):
+        torch.testing.assert_close(result.cpu().to(wanted.dtype), wanted.cpu(), rtol=0, atol=0)

@@ -33,6 +33,32 @@ def run_python(*arguments, **environment):
     return result.stdout
 
 
+def run_saved_script(model, inputs, folder):
+    """Scripts and saves a model, and returns what it gives in a new process."""
+    torch.jit.script(model).save(folder / "model.pt")
+    torch.save(inputs, folder / "inputs.pt")
+    program = """if True:
+        import os, sys, torch, spatial_hash
+        os.chdir(sys.argv[1])
+        torch.save(torch.jit.load("model.pt")(*torch.load("inputs.pt")), "results.pt")"""
+    run_python("-c", program, folder)
+    return torch.load(folder / "results.pt")
+
+
+def run_in_forked_worker(function):
+    """What `function()` gives on two threads of a DataLoader worker."""
+    loader = torch.utils.data.DataLoader(
+        [0],
+        batch_size=None,
+        collate_fn=lambda _: function(),
+        worker_init_fn=lambda _: torch.set_num_threads(2),
+        num_workers=1,
+        multiprocessing_context="fork",
+        timeout=60,
+    )
+    return next(iter(loader))
+
+
 @contextlib.contextmanager
 def threads(count):
     before = torch.get_num_threads()

@@ -2,11 +2,12 @@
 
 mod real;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use tch::{Device, Kind, Tensor};
 
+use crate::cpu::prefetch;
 use crate::cuda::{DevicePtr, kernel_struct};
-use crate::torch::TensorExt;
+use crate::torch::{TensorExt, ensure_on};
 
 pub use real::Real;
 pub(crate) use real::with_real;
@@ -23,13 +24,38 @@ pub fn ensure_length(name: &str, length: f64) -> Result<()> {
 /// Contiguous float32 or float64 points of one to three dimensions.
 pub struct Cloud {
     coordinates: Tensor,
+    /// Each point's batch item, as int64.
+    batch: Option<Tensor>,
     pub count: usize,
     pub dims: usize,
     pub kind: Kind,
     pub device: Device,
+    /// The memory of the copies that had to be made.
+    pub copied_bytes: usize,
 }
 
 impl Cloud {
+    /// Takes `[N, D]` of any float dtype. Half types become float32.
+    pub fn new(name: &str, points: &Tensor) -> Result<Self> {
+        let shape = points.size();
+        let [count, dims @ 1..=3] = shape[..] else {
+            bail!("{name} must have shape [N, D] with D of 1 to 3, got {shape:?}");
+        };
+        let (count, dims) = (count as usize, dims as usize);
+        let kind = match points.f_kind() {
+            Ok(Kind::Double) => Kind::Double,
+            Ok(Kind::Float | Kind::Half | Kind::BFloat16) => Kind::Float,
+            _ => bail!(
+                "{name} must be float16, bfloat16, float32 or float64, got {}",
+                points.dtype_name()
+            ),
+        };
+        ensure!(count <= MAX_POINTS, "{name} must have at most {MAX_POINTS} rows, got {count}");
+        let (coordinates, copied_bytes) = packed_as(points, kind)?;
+        let device = points.device();
+        Ok(Self { coordinates, batch: None, count, dims, kind, device, copied_bytes })
+    }
+
     /// Takes what Open3D's operators take: `[N, 3]`, float32 or float64.
     pub fn in_3d(name: &str, points: &Tensor) -> Result<Self> {
         let shape = points.size();
@@ -39,10 +65,47 @@ impl Cloud {
             "{name} must be float32 or float64, got {}",
             points.dtype_name()
         );
-        let (count, dims) = (shape[0] as usize, shape[1] as usize);
-        ensure!(count <= MAX_POINTS, "{name} must have at most {MAX_POINTS} rows, got {count}");
-        let (kind, device) = (points.kind(), points.device());
-        Ok(Self { coordinates: points.packed()?, count, dims, kind, device })
+        Self::new(name, points)
+    }
+
+    /// Adds an integer for each point, if there is one.
+    pub fn with_batch(mut self, name: &str, batch: Option<&Tensor>) -> Result<Self> {
+        let Some(batch) = batch else {
+            return Ok(self);
+        };
+        let (shape, dtype) = (batch.size(), batch.dtype_name());
+        ensure!(shape == [self.count as i64], "{name} must have shape [{}], got {shape:?}", self.count);
+        ensure!(
+            matches!(batch.f_kind(), Ok(Kind::Uint8 | Kind::Int8 | Kind::Int16 | Kind::Int | Kind::Int64)),
+            "{name} must be uint8, int8, int16, int32 or int64, got {dtype}"
+        );
+        ensure_on(self.device, "points", name, batch)?;
+        let (batch, copied_bytes) = packed_as(batch, Kind::Int64)?;
+        self.batch = Some(batch);
+        self.copied_bytes += copied_bytes;
+        Ok(self)
+    }
+
+    /// Checks that these queries can be compared with the points.
+    pub fn ensure_matches(&self, points: &Self) -> Result<()> {
+        ensure_on(points.device, "points", "queries", &self.coordinates)?;
+        ensure!(
+            self.kind == points.kind,
+            "queries must have the dtype of points, {}, got {}",
+            points.coordinates.dtype_name(),
+            self.coordinates.dtype_name()
+        );
+        ensure!(
+            self.dims == points.dims,
+            "queries must have shape [Q, {}], like points, got {:?}",
+            points.dims,
+            self.coordinates.size()
+        );
+        Ok(())
+    }
+
+    pub fn is_batched(&self) -> bool {
+        self.batch.is_some()
     }
 
     pub fn is_double(&self) -> bool {
@@ -55,21 +118,39 @@ impl Cloud {
     }
 
     pub fn on_cpu<T: Real>(&self) -> Result<HostCloud<'_, T>> {
-        Ok(HostCloud { coordinates: self.coordinates.as_slice()?, dims: self.dims })
+        Ok(HostCloud {
+            coordinates: self.coordinates.as_slice()?,
+            batch: self.batch.as_ref().map_or(Ok(&[][..]), TensorExt::as_slice)?,
+            dims: self.dims,
+        })
     }
 
     pub fn on_gpu(&self) -> DeviceCloud {
         DeviceCloud {
             coordinates: DevicePtr::of(&self.coordinates),
+            batch: DevicePtr::of_optional(self.batch.as_ref()),
             count: self.count as u32,
             dims: self.dims as u32,
         }
     }
 }
 
+/// Also returns the bytes that it copied.
+fn packed_as(tensor: &Tensor, kind: Kind) -> Result<(Tensor, usize)> {
+    let packed = if tensor.kind() == kind { tensor.packed()? } else { tensor.f_to_kind(kind)?.packed()? };
+    let copied = if packed.data_ptr() == tensor.data_ptr() { 0 } else { packed.addresses().len() };
+    Ok((packed, copied))
+}
+
+#[inline(always)]
+pub fn is_finite<T: Real>(point: [T; 3]) -> bool {
+    point[0].is_finite() & point[1].is_finite() & point[2].is_finite()
+}
+
 #[derive(Clone, Copy)]
 pub struct HostCloud<'a, T> {
     coordinates: &'a [T],
+    batch: &'a [i64],
     dims: usize,
 }
 
@@ -80,12 +161,24 @@ impl<T: Real> HostCloud<'_, T> {
         let given = &self.coordinates[index * self.dims..][..self.dims];
         [0, 1, 2].map(|axis| given.get(axis).copied().unwrap_or(T::zero()))
     }
+
+    /// Zero without a batch.
+    #[inline(always)]
+    pub fn item(&self, index: usize) -> i64 {
+        self.batch.get(index).copied().unwrap_or(0)
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, index: usize) {
+        prefetch(self.coordinates, index * self.dims);
+    }
 }
 
 kernel_struct! {
     /// `kernels/points.cuh` reads it.
     pub struct DeviceCloud {
         coordinates: DevicePtr<u8>,
+        batch: DevicePtr<i64>,
         count: u32,
         dims: u32,
     }

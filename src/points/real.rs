@@ -8,6 +8,9 @@ pub trait Real: Float + Pod + Send + Sync {
     fn of(value: f64) -> Self;
     fn of_integer(value: i64) -> Self;
     fn widened(self) -> f64;
+    fn bits(self) -> u64;
+    fn with_bits(bits: u64) -> Self;
+    fn next_above(self) -> Self;
     /// Rounds toward zero and saturates; NaN gives 0.
     fn truncated(self) -> i64;
 
@@ -35,6 +38,21 @@ macro_rules! real {
             #[inline(always)]
             fn widened(self) -> f64 {
                 self.into()
+            }
+
+            #[inline(always)]
+            fn bits(self) -> u64 {
+                self.to_bits().into()
+            }
+
+            #[inline(always)]
+            fn with_bits(bits: u64) -> Self {
+                Self::from_bits(bits as _)
+            }
+
+            #[inline(always)]
+            fn next_above(self) -> Self {
+                self.next_up()
             }
 
             #[inline(always)]

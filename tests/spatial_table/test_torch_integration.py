@@ -3,14 +3,20 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from neighbor_reference import splits_of
-from support import needs_torchscript, run_python, threads
+from support import needs_torchscript, run_in_forked_worker, run_saved_script
 
 ops = torch.ops.spatial_hash
 
 
 class Table(torch.nn.Module):
     def forward(self, points: torch.Tensor, splits: torch.Tensor):
-        return torch.ops.spatial_hash.build_spatial_hash_table(points, 0.05, splits, 0.25)
+        index, cells, items = torch.ops.spatial_hash.build_spatial_hash_table(
+            points, 0.03, splits, 0.25
+        )
+        found = torch.ops.spatial_hash.fixed_radius_search(
+            points, points, 0.03, splits, splits, items, index, cells, return_distances=True
+        )
+        return index, cells, items, found[0], found[1], found[2]
 
 
 def inputs(device, count=500):
@@ -24,19 +30,18 @@ def same(results, expected):
 def test_opcheck(device):
     points, splits = inputs(device)
     torch.library.opcheck(ops.build_spatial_hash_table.default, (points, 0.1, splits, 0.5))
+    index, cells, items = ops.build_spatial_hash_table(points, 0.1, splits, 0.5)
+    arguments = (points, points, 0.1, splits, splits, items, index, cells)
+    torch.library.opcheck(ops.fixed_radius_search.default, arguments)
+    torch.library.opcheck(
+        ops.fixed_radius_search.default, (*arguments, torch.int64, "L1", True, True)
+    )
 
 
 @needs_torchscript
 def test_saved_script_runs_in_a_new_process(device, tmp_path):
     given = inputs(device)
-    torch.jit.script(Table()).save(tmp_path / "model.pt")
-    torch.save(given, tmp_path / "inputs.pt")
-    program = """if True:
-        import os, sys, torch, spatial_hash
-        os.chdir(sys.argv[1])
-        torch.save(torch.jit.load("model.pt")(*torch.load("inputs.pt")), "results.pt")"""
-    run_python("-c", program, tmp_path)
-    assert same(torch.load(tmp_path / "results.pt"), Table()(*given))
+    assert same(run_saved_script(Table(), given, tmp_path), Table()(*given))
 
 
 def test_compiles_once_for_any_number_of_points(device):
@@ -57,18 +62,8 @@ def test_many_python_threads(device):
 
 def test_forked_worker():
     given = inputs("cpu", 40_000)
-    with threads(2):
-        expected = Table()(*given)
-    loader = torch.utils.data.DataLoader(
-        [given],
-        batch_size=None,
-        collate_fn=lambda item: Table()(*item),
-        worker_init_fn=lambda _: torch.set_num_threads(2),
-        num_workers=1,
-        multiprocessing_context="fork",
-        timeout=60,
-    )
-    assert same(next(iter(loader)), expected)
+    expected = Table()(*given)
+    assert same(run_in_forked_worker(lambda: Table()(*given)), expected)
 
 
 def test_side_stream(cuda):

@@ -3,4 +3,5 @@
 from .. import _library as _library
 from . import containers as containers
 from . import hashmap as hashmap
+from . import search as search
 from . import spatial_table as spatial_table

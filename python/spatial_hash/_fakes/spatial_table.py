@@ -1,6 +1,8 @@
 import torch
 from torch import Tensor
 
+from .search import neighbor_lists
+
 
 @torch.library.register_fake("spatial_hash::build_spatial_hash_table")
 def _build_spatial_hash_table(
@@ -17,3 +19,21 @@ def _build_spatial_hash_table(
         points.new_empty(cell_splits, dtype=torch.int32),
         points.new_empty(points_row_splits.shape[0], dtype=torch.int32, device="cpu"),
     )
+
+
+@torch.library.register_fake("spatial_hash::fixed_radius_search")
+def _fixed_radius_search(
+    points: Tensor,
+    queries: Tensor,
+    radius: float,
+    points_row_splits: Tensor,
+    queries_row_splits: Tensor,
+    hash_table_splits: Tensor,
+    hash_table_index: Tensor,
+    hash_table_cell_splits: Tensor,
+    index_dtype: torch.dtype = torch.int32,
+    metric: str = "L2",
+    ignore_query_point: bool = False,
+    return_distances: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return neighbor_lists(points, queries, index_dtype, return_distances)

@@ -1,0 +1,69 @@
+import math
+
+import torch
+from torch import Tensor
+
+
+def _real(points: Tensor) -> torch.dtype:
+    return torch.float64 if points.dtype == torch.float64 else torch.float32
+
+
+def neighbor_lists(
+    points: Tensor, queries: Tensor, index_dtype: torch.dtype, return_distances: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    pairs = torch.library.get_ctx().new_dynamic_size()
+    return (
+        points.new_empty(pairs, dtype=index_dtype),
+        points.new_empty(queries.shape[0] + 1, dtype=torch.int64),
+        points.new_empty(pairs if return_distances else 0, dtype=_real(points)),
+    )
+
+
+@torch.library.register_fake("spatial_hash::_radius_search")
+def _radius_search(
+    points: Tensor,
+    radius: float,
+    queries: Tensor | None,
+    batch: Tensor | None,
+    query_batch: Tensor | None,
+    metric: str,
+    inclusive: bool,
+    exclude_self: bool,
+    return_distances: bool,
+    squared: bool,
+    sort: str | None,
+    index_dtype: torch.dtype,
+    *grid: object,
+) -> tuple[Tensor, Tensor, Tensor]:
+    queries = points if queries is None else queries
+    return neighbor_lists(points, queries, index_dtype, return_distances)
+
+
+@torch.library.register_fake("spatial_hash::_radius_knn")
+def _radius_knn(
+    points: Tensor, radius: float, k: int, queries: Tensor | None, *options: object
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    rows = (points if queries is None else queries).shape[0]
+    return (
+        points.new_empty(rows, k, dtype=torch.int32),
+        points.new_empty(rows, dtype=torch.int32),
+        points.new_empty(rows, k, dtype=_real(points)),
+        points.new_empty(rows, dtype=torch.bool),
+    )
+
+
+@torch.library.register_fake("spatial_hash::_hash_grid_build")
+def _hash_grid_build(points: Tensor, cell_width: float, batch: Tensor | None) -> Tensor:
+    # As `word_count` in src/search/cells/mod.rs; a test holds the two together.
+    count = points.shape[0]
+    records = (count + 8) * (_real(points).itemsize + (0 if batch is None else 2))
+    buckets = (count + count // 2 + 8192) // 210 * 210 + 1
+    return points.new_empty(records + 8 + buckets + 2, dtype=torch.int32)
+
+
+@torch.library.register_fake("spatial_hash::_hash_grid_buckets")
+def _hash_grid_buckets(
+    points: Tensor, cell_width: float, batch: Tensor | None, dims: list[int]
+) -> tuple[Tensor, ...]:
+    lengths = [points.shape[0]] * 2 + [math.prod(dims)] * 2
+    return tuple(points.new_empty(length, dtype=torch.int32) for length in lengths)

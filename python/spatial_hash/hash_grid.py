@@ -1,0 +1,310 @@
+"""A grid of points that is built once and searched often."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .search import NearestNeighbors, Neighbors, list_distances, needs_gradient, padded_distances
+
+
+class HashGrid(torch.nn.Module):
+    """Points sorted into cells: build once, search often, rebuild in place.
+
+    ``build`` and ``knn`` never wait for the device, so both can be captured in a CUDA graph. The
+    grid follows the device and dtype of the points that it is given.
+
+    Args:
+        dims: the buckets along x, y and z of NVIDIA Warp's grid. With them, each build also fills
+            ``point_ids``, ``point_cells``, ``cell_starts`` and ``cell_ends`` exactly as Warp does.
+            Searches give the same results for any ``dims``, and need none.
+
+    State dicts, pickles and TorchScript files hold the points, their batch and the cell width.
+    Loading sorts them again, so a file depends on no layout.
+    """
+
+    # The state is in plain attributes. As buffers, `half()` would round the points, and
+    # DistributedDataParallel would overwrite each rank's cloud with the first rank's.
+    _dims: list[int]
+    _batch: Tensor | None
+    _tracked: Tensor | None
+    _buckets: list[Tensor]
+    _storage: dict[str, Tensor]
+
+    def __init__(self, dims: Sequence[int] | None = None) -> None:
+        super().__init__()
+        self._reset([] if dims is None else _checked_dims(dims), 0, torch.empty(0, 3))
+
+    def _reset(self, dims: list[int], capacity: int, no_points: Tensor) -> None:
+        self._dims = dims
+        self._capacity = capacity
+        self._points = no_points
+        self._batch = None
+        # Zero until the first build.
+        self._cell_width = 0.0
+        self._cells = no_points.int()
+        self._buckets = torch.jit.annotate(list[Tensor], [])
+        # The points again, as part of autograd's graph.
+        self._tracked = None
+        # The memory that the tensors above are views of.
+        self._storage = torch.jit.annotate(dict[str, Tensor], {})
+
+    @torch.jit.export
+    def reserve(self, num_points: int) -> None:
+        """Makes room for ``num_points``, so that builds of up to that many use the same memory.
+
+        It never shrinks. The next build takes the memory, on the device of its points. A CUDA graph
+        that holds this grid must be captured again after the grid has grown.
+        """
+        if num_points < 0 or num_points > 1 << 30:
+            raise ValueError(f"num_points must be from 0 to {1 << 30}, got {num_points}")
+        if num_points > max(self._capacity, self._points.shape[0]):
+            self._storage.clear()
+        self._capacity = max(self._capacity, num_points)
+
+    @torch.jit.export
+    def build(self, points: Tensor, cell_width: float, batch: Tensor | None = None) -> None:
+        """Replaces the grid's content with a snapshot of ``points``.
+
+        Gradients of later searches reach the tensor that was given here.
+
+        Args:
+            points: ``[N, D]``, as for :func:`radius_search`.
+            cell_width: best the radius that will be searched. Any radius works, but one below 0.4 or
+                above 2 cell widths sorts the points again for each search.
+            batch: an integer for each point, in any order. Neighbours share it.
+        """
+        cells = torch.ops.spatial_hash._hash_grid_build(points, cell_width, batch)
+        if len(self._dims) > 0:
+            ids, buckets, starts, ends = torch.ops.spatial_hash._hash_grid_buckets(
+                points, cell_width, batch, self._dims
+            )
+            self._buckets = [
+                self._stored("point_ids", ids, points, 1),
+                self._stored("point_cells", buckets, points, 1),
+                self._stored("cell_starts", starts, points, 0),
+                self._stored("cell_ends", ends, points, 0),
+            ]
+        # At most: a record, a batch item and two buckets.
+        self._cells = self._stored("cells", cells, points, max(points.element_size(), 4) + 4)
+        self._points = self._stored("points", points.detach(), points, points.shape[1])
+        self._batch = None if batch is None else self._stored("batch", batch, points, 1)
+        self._tracked = points.clone() if needs_gradient(points, None) else None
+        self._cell_width = float(cell_width)
+
+    def _stored(self, name: str, values: Tensor, points: Tensor, per_point: int) -> Tensor:
+        """A copy of ``values``, at the address of the last one if it fits there."""
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return values.clone()
+        storage = self._storage.get(name)
+        if storage is None or not _can_hold(storage, values):
+            spare = max(self._capacity - points.shape[0], 0)
+            # The number of buckets grows in steps.
+            room = values.numel() + (per_point * (spare + 256) if spare > 0 else 0)
+            storage = values.new_empty(room)
+            self._storage[name] = storage
+        return storage[: values.numel()].view(values.shape).copy_(values)
+
+    @torch.jit.export
+    def search(
+        self,
+        radius: float,
+        queries: Tensor | None = None,
+        query_batch: Tensor | None = None,
+        metric: str = "L2",
+        inclusive: bool = True,
+        exclude_self: bool = False,
+        return_distances: bool = False,
+        squared: bool = False,
+        sort: str | None = None,
+        index_dtype: torch.dtype = torch.int32,
+    ) -> Neighbors:
+        """:func:`radius_search` among the points of the last build."""
+        points = self._built_points()
+        derives = return_distances and needs_gradient(points, queries)
+        index, row_splits, distances = torch.ops.spatial_hash._radius_search(
+            self._points, radius, queries, self._batch, query_batch, metric, inclusive, exclude_self,
+            return_distances and not derives, squared, sort, index_dtype,
+            self._cells, self._cell_width,
+        )  # fmt: skip
+        if derives:
+            distances = list_distances(points, queries, index, row_splits, metric, squared)
+        return Neighbors(index, row_splits, distances)
+
+    @torch.jit.export
+    def knn(
+        self,
+        radius: float,
+        k: int,
+        queries: Tensor | None = None,
+        query_batch: Tensor | None = None,
+        metric: str = "L2",
+        inclusive: bool = True,
+        exclude_self: bool = False,
+        keep: str = "nearest",
+        squared: bool = False,
+    ) -> NearestNeighbors:
+        """:func:`radius_knn` among the points of the last build."""
+        points = self._built_points()
+        index, counts, distances, truncated = torch.ops.spatial_hash._radius_knn(
+            self._points, radius, k, queries, self._batch, query_batch, metric, inclusive,
+            exclude_self, keep, squared, self._cells, self._cell_width,
+        )  # fmt: skip
+        if needs_gradient(points, queries):
+            distances = padded_distances(points, queries, index, metric, squared)
+        return NearestNeighbors(index, counts, distances, truncated)
+
+    def _built_points(self) -> Tensor:
+        if self._cell_width == 0:
+            raise RuntimeError("the grid has no points yet: call build first")
+        tracked = self._tracked
+        return self._points if tracked is None else tracked
+
+    @property
+    def dims(self) -> tuple[int, int, int]:
+        """As given, or else a cube of about one bucket for each point."""
+        if len(self._dims) > 0:
+            return self._dims[0], self._dims[1], self._dims[2]
+        side = max(math.floor(self._points.shape[0] ** (1 / 3) + 0.5), 1)
+        return side, side, side
+
+    @property
+    def point_ids(self) -> Tensor:
+        """Int32 ``[N]``: the points' indices, by bucket, then by batch item, then ascending."""
+        return self._warp_arrays()[0]
+
+    @property
+    def point_cells(self) -> Tensor:
+        """Int32 ``[N]``: the bucket of ``point_ids[k]``."""
+        return self._warp_arrays()[1]
+
+    @property
+    def cell_starts(self) -> Tensor:
+        """Int32: bucket ``b`` owns ``point_ids[cell_starts[b]:cell_ends[b]]``; 0 if it is empty."""
+        return self._warp_arrays()[2]
+
+    @property
+    def cell_ends(self) -> Tensor:
+        """Int32: see ``cell_starts``."""
+        return self._warp_arrays()[3]
+
+    def _warp_arrays(self) -> list[Tensor]:
+        if len(self._buckets) > 0:
+            return self._buckets
+        # Builds without `dims` skip these arrays, since no search needs them.
+        x, y, z = self.dims
+        width = self._cell_width if self._cell_width > 0 else 1.0
+        ids, buckets, starts, ends = torch.ops.spatial_hash._hash_grid_buckets(
+            self._points, width, self._batch, [x, y, z]
+        )
+        return [ids, buckets, starts, ends]
+
+    def extra_repr(self) -> str:
+        return f"dims={self.dims if self._dims else None}, points={len(self._points)}"
+
+    def _restore(self, points: Tensor, batch: Tensor | None, cell_width: float) -> None:
+        if cell_width == 0:
+            self._reset(self._dims, self._capacity, points.new_empty([0, 3]))
+        else:
+            self.build(points, cell_width, batch)
+
+    # Later releases must read this tuple: pickles and TorchScript files hold it.
+    @torch.jit.export
+    def __getstate__(self) -> tuple[list[int], int, Tensor, Tensor | None, float, bool]:
+        # Clones leave the reserved memory out of the file.
+        batch = self._batch
+        batch = None if batch is None else batch.clone()
+        return (
+            self._dims,
+            self._capacity,
+            self._points.clone(),
+            batch,
+            self._cell_width,
+            self.training,
+        )
+
+    @torch.jit.export
+    def __setstate__(
+        self, state: tuple[list[int], int, Tensor, Tensor | None, float, bool]
+    ) -> None:
+        if not torch.jit.is_scripting():
+            torch.nn.Module.__init__(self)
+        dims, capacity, points, batch, cell_width, training = state
+        self.training = training
+        self._reset(dims, 0, points)
+        self._restore(points, batch, cell_width)
+        # After the build, so that no file can make loading take much memory.
+        self.reserve(capacity)
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        _, _, points, batch, cell_width, _ = self.__getstate__()
+        destination[prefix + "points"] = points
+        destination[prefix + "cell_width"] = torch.tensor(cell_width, dtype=torch.float64)
+        if batch is not None:
+            destination[prefix + "batch"] = batch
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        others = dict(state_dict)
+        state = {
+            name: others.pop(prefix + name, None) for name in ("points", "cell_width", "batch")
+        }
+        super()._load_from_state_dict(
+            others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        if missing := [prefix + name for name in ("points", "cell_width") if state[name] is None]:
+            missing_keys += missing
+            return
+        try:
+            points, batch = state["points"].detach(), state["batch"]
+            if not local_metadata.get("assign_to_params_buffers"):
+                points = points.to(self._points.device)
+            batch = None if batch is None else batch.to(points.device)
+            self._restore(points, batch, float(state["cell_width"]))
+        except (AttributeError, RuntimeError, ValueError) as error:
+            error_msgs.append(f"cannot load the HashGrid at {prefix!r}: {error}")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "HashGrid":
+        # Casts leave integers alone, so this learns the device and nothing else.
+        device = fn(self._cells.new_empty(0)).device
+        if device != self._points.device:
+            for name in ("_points", "_batch", "_cells", "_tracked"):
+                if (tensor := getattr(self, name)) is not None:
+                    setattr(self, name, fn(tensor) if tensor.is_meta else tensor.to(device))
+            self._buckets = [array.to(device) for array in self._buckets]
+            self._storage = {}
+        return self
+
+
+def _checked_dims(dims: Sequence[int]) -> list[int]:
+    try:
+        checked = [operator.index(dim) for dim in dims]
+    except TypeError:
+        raise TypeError(f"dims must be three integers, got {dims!r}") from None
+    if len(checked) != 3 or min(checked) < 1 or math.prod(checked) >= 2**31:
+        raise ValueError(
+            f"dims must be three positive integers with a product below 2^31, got {dims!r}"
+        )
+    return checked
+
+
+def _can_hold(storage: Tensor, values: Tensor) -> bool:
+    if storage.dtype != values.dtype or storage.device != values.device:
+        return False
+    # What was made in inference mode can be written only in that mode.
+    if torch.ops.aten.is_inference(storage) and not torch.ops.aten.is_inference(torch.empty(0)):
+        return False
+    return storage.numel() >= values.numel()

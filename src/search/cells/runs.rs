@@ -1,0 +1,136 @@
+//! The runs of slots that a ball touches, on the CPU. `kernels/search/cell_runs.cuh` is the same on
+//! the GPU.
+
+use super::layout::{Axis, Layout, MAX_ROWS, Scale, bucket_count, scale_down, wrap};
+use crate::points::{Real, is_finite};
+use crate::search::Metric;
+use crate::search::cpu::{Query, Run, Runs};
+
+/// A layout at one scale, in a table of one size.
+pub struct Buckets<T> {
+    layout: Layout,
+    x: Axis<T>,
+    across: Axis<T>,
+    count: u32,
+}
+
+impl<T: Real> Buckets<T> {
+    pub fn new(layout: Layout, scale: Scale, points: usize) -> Self {
+        let (x, across) = (scale.axis(layout.x_shift()), scale.axis(0));
+        Self { layout, x, across, count: bucket_count(points) as u32 }
+    }
+
+    /// How far a slice is from its row's start.
+    #[inline(always)]
+    fn along_row(&self, slice: i64) -> u32 {
+        let count = i64::from(self.count);
+        // Most slices need no division.
+        if (-count..count).contains(&slice) {
+            return wrap((slice + count) as u32, self.count);
+        }
+        slice.rem_euclid(count) as u32
+    }
+
+    #[inline(always)]
+    pub fn of_point(&self, point: [T; 3], item: i64) -> u32 {
+        if !is_finite(point) {
+            return self.count;
+        }
+        let row = self.layout.row(self.across.cell(point[1]), self.across.cell(point[2]), item);
+        wrap(scale_down(row, self.count) + self.along_row(self.x.cell(point[0])), self.count)
+    }
+}
+
+/// The cells of one axis that a ball may touch, numbered from zero.
+struct Span {
+    first: i64,
+    last: u32,
+    /// The query lies between these, allowing for its rounding and its neighbours'.
+    low: f32,
+    high: f32,
+}
+
+impl Span {
+    #[inline(always)]
+    fn new<T: Real>(axis: Axis<T>, coordinate: T, reach: T) -> Self {
+        let (below, above, largest) = (coordinate - reach, coordinate + reach, T::max_value());
+        let first = axis.cell(if below < -largest { -largest } else { below });
+        let last = (axis.cell(if above > largest { largest } else { above }) - first) as u32;
+        let scaled = coordinate * axis.cells_per_unit;
+        let error = (scaled.abs() * T::epsilon()).widened() as f32;
+        if error >= 0.5 {
+            return Self { first, last, low: 0.0, high: last as f32 + 1.0 };
+        }
+        let (centre, slack) = ((scaled - T::of_integer(first)).widened() as f32, 1.5 * error + 1e-4);
+        Self { first, last, low: centre - slack, high: centre + slack }
+    }
+
+    /// No point of the cell is nearer than this, in cells.
+    #[inline(always)]
+    fn gap(&self, cell: u32) -> f32 {
+        larger(larger(cell as f32 - self.high, self.low - (cell + 1) as f32), 0.0)
+    }
+}
+
+/// One instruction, unlike `f32::max`, which handles NaN.
+#[inline(always)]
+fn larger(a: f32, b: f32) -> f32 {
+    if a > b { a } else { b }
+}
+
+pub struct HostCells<'a, T> {
+    pub buckets: Buckets<T>,
+    pub starts: &'a [u32],
+    pub metric: Metric,
+    /// Zero on the axes that the cloud lacks.
+    pub reach: [T; 3],
+    pub reach_in_cells: f32,
+}
+
+impl<T: Real> HostCells<'_, T> {
+    /// Half the ball's length within a row, in cells, or a negative number if it misses the row.
+    #[inline(always)]
+    fn half_chord(&self, y_gap: f32, z_gap: f32) -> f32 {
+        let reach = self.reach_in_cells;
+        match self.metric {
+            Metric::L1 => reach - y_gap - z_gap,
+            Metric::L2 => {
+                let rest = reach * reach - y_gap * y_gap - z_gap * z_gap;
+                rest.abs().sqrt().copysign(rest)
+            }
+            Metric::Linf => reach,
+        }
+    }
+}
+
+impl<T: Real> Runs<T> for HostCells<'_, T> {
+    fn bucket(&self, query: &Query<T>) -> u32 {
+        self.buckets.of_point(query.point, query.item)
+    }
+
+    fn list(&self, query: &Query<T>, runs: &mut Vec<Run>) {
+        let Buckets { layout, count, across, .. } = self.buckets;
+        let x = Span::new(self.buckets.x, query.point[0], self.reach[0]);
+        let [y, z] = [1, 2].map(|axis| Span::new(across, query.point[axis], self.reach[axis]));
+        debug_assert!(y.last < MAX_ROWS && z.last < MAX_ROWS);
+        let slices = (1 << layout.x_shift()) as f32;
+        let along_row = self.buckets.along_row(x.first);
+        let mut layer = layout.row(y.first, z.first, query.item);
+        for z_cell in 0..z.last + 1 {
+            let (mut row, z_gap) = (layer, z.gap(z_cell));
+            for y_cell in 0..y.last + 1 {
+                let half = self.half_chord(y.gap(y_cell), z_gap) * slices;
+                let first = ((x.low - half) as i32).clamp(0, x.last as i32) as u32;
+                let last = ((x.high + half) as i32).clamp(first as i32, x.last as i32) as u32;
+                let begin = wrap(wrap(scale_down(row, count) + along_row, count) + first, count);
+                let end = begin + (last + 1 - first) * u32::from(half >= 0.0);
+                runs.push([begin, end.min(count)].map(|bucket| self.starts[bucket as usize]));
+                if end > count {
+                    runs.push([0, self.starts[(end - count) as usize]]);
+                }
+                row = row.wrapping_add(layout.y_stride);
+            }
+            layer = layer.wrapping_add(layout.z_stride);
+        }
+    }
+}

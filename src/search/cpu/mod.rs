@@ -1,0 +1,202 @@
+//! The passes of a search on the CPU. Queries are taken in bucket order, so each writes a row at a
+//! random place, which is prefetched a few queries ahead.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod scan;
+mod walk;
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use anyhow::Result;
+use bytemuck::Pod;
+use tch::{Device, Kind, Tensor};
+
+use self::scan::Coordinate;
+use self::walk::Walk;
+use super::records::index_of;
+use super::{Counted, Listing, Lists, Nearest, Order, Report, Search, Source};
+use crate::bucket_sort;
+use crate::cpu::{prefetch, prefetch_address};
+use crate::torch::{TensorExt, empty};
+
+/// How many queries ahead a row is prefetched.
+const AHEAD: usize = 4;
+
+pub struct Query<T> {
+    pub point: [T; 3],
+    pub item: i64,
+    /// Its row of the result.
+    pub index: usize,
+    own_slot: u32,
+}
+
+/// The first slot of a run, and the one after its last.
+pub type Run = [u32; 2];
+
+/// A [`Source`] on the CPU.
+pub trait Runs<T>: Sync {
+    /// Equal or close for queries that read the same runs.
+    fn bucket(&self, query: &Query<T>) -> u32;
+    /// Appends runs that hold every neighbour of a finite query, and no slot twice.
+    fn list(&self, query: &Query<T>, runs: &mut Vec<Run>);
+}
+
+/// A result whose rows are written by different threads, in no order.
+struct Rows<'a, T> {
+    all: *mut [T],
+    tensor: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: threads reach the elements only through `row`, whose callers keep them apart.
+unsafe impl<T: Send> Sync for Rows<'_, T> {}
+
+impl<'a, T: Pod> Rows<'a, T> {
+    fn new(tensor: &'a mut Tensor) -> Result<Self> {
+        Ok(Self { all: tensor.as_mut_slice()?, tensor: PhantomData })
+    }
+
+    /// # Safety
+    /// No other row that overlaps this one may be in use.
+    #[expect(clippy::mut_from_ref)]
+    #[inline(always)]
+    unsafe fn row(&self, range: Range<usize>) -> &mut [T] {
+        assert!(range.start <= range.end && range.end <= self.all.len());
+        // SAFETY: the range is within the slice, and the caller has it to itself.
+        unsafe { std::slice::from_raw_parts_mut(self.all.cast::<T>().add(range.start), range.len()) }
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, range: Range<usize>) {
+        let per_line = 64 / size_of::<T>();
+        if self.all.len() > 0 {
+            for line in 0..4 {
+                let element = range.end.min(range.start + line * per_line);
+                prefetch_address(self.all.cast::<T>().wrapping_add(element));
+            }
+        }
+    }
+}
+
+pub(super) fn order_queries<T: Coordinate>(
+    search: &Search<impl Source>,
+    groups: usize,
+    shift: u32,
+    order: &mut Tensor,
+) -> Result<()> {
+    let walk = Walk::<T>::new(search)?;
+    let keys = bucket_sort::cpu::keys(&walk.workers, walk.count, &|positions, keys| {
+        for (position, key) in positions.zip(keys) {
+            *key = walk.source.bucket(&walk.query_at(position)) >> shift;
+        }
+    })?;
+    let mut starts = empty(&[groups + 1], Kind::Int, Device::Cpu)?;
+    bucket_sort::cpu::sort(&walk.workers, keys.as_slice()?, order.as_mut_slice()?, starts.as_mut_slice()?)
+}
+
+pub(super) fn count<T: Coordinate>(search: &Search<impl Source>, mut row_splits: Tensor, most: u64) -> Result<Counted> {
+    let splits = row_splits.as_mut_slice::<u64>()?;
+    count_rows(&Walk::<T>::new(search)?, &mut splits[1..], most);
+    splits[0] = 0;
+    let mut pairs = 0;
+    for split in splits {
+        pairs += *split;
+        *split = pairs;
+    }
+    Ok(Counted { row_splits, status: Tensor::f_from_slice(&[pairs as i64])?, masks: None })
+}
+
+fn count_rows<T: Coordinate>(walk: &Walk<T>, lengths: &mut [u64], most: u64) {
+    let (lengths, so_far) = (crate::cpu::atomic_u64(lengths), AtomicU64::new(0));
+    walk.for_each(|position, finder| {
+        prefetch(lengths, walk.index_at(position + AHEAD));
+        let query = walk.query_at(position);
+        let length = if so_far.load(Relaxed) > most { 0 } else { finder.count(&query) as u64 };
+        lengths[query.index].store(length, Relaxed);
+        // Only very long rows can add up to a result that must be refused, so only they report.
+        if length >= 4096 {
+            so_far.fetch_add(length, Relaxed);
+        }
+    });
+}
+
+pub(super) fn fill<T: Coordinate>(search: &Search<impl Source>, counted: &Counted, listing: Listing, lists: &mut Lists) -> Result<()> {
+    let (walk, splits) = (Walk::<T>::new(search)?, counted.row_splits.as_slice()?);
+    let distances = Rows::new(&mut lists.distances)?;
+    if listing.index_kind == Kind::Int64 {
+        fill_rows::<T, u64>(&walk, splits, listing, Rows::new(&mut lists.index)?, distances);
+    } else {
+        fill_rows::<T, u32>(&walk, splits, listing, Rows::new(&mut lists.index)?, distances);
+    }
+    Ok(())
+}
+
+fn fill_rows<T: Coordinate, I: Pod + Send + From<u32>>(
+    walk: &Walk<T>,
+    splits: &[usize],
+    listing: Listing,
+    index: Rows<I>,
+    distances: Rows<T>,
+) {
+    let length = index.all.len();
+    let row_of = |query: usize| splits[query].min(length)..splits[query + 1].min(length);
+    walk.for_each(|position, finder| {
+        prefetch(splits, walk.index_at(position + 2 * AHEAD));
+        let upcoming = row_of(walk.index_at(position + AHEAD));
+        index.prefetch(upcoming.clone());
+        distances.prefetch(upcoming);
+
+        let query = walk.query_at(position);
+        let row = row_of(query.index);
+        if row.is_empty() {
+            return;
+        }
+        let distance_row = if listing.distances.is_some() { row.clone() } else { 0..0 };
+        // SAFETY: the splits rise, and each query is visited once and has an index of its own.
+        let (index, distances) = unsafe { (index.row(row), distances.row(distance_row)) };
+        let report = listing.distances.unwrap_or(Report::Measure);
+        if let Some(order) = listing.order {
+            let (_, keys) = finder.first(&query, index.len(), order);
+            return write_keys(keys, report, index, distances);
+        }
+        let slots = finder.slots(&query);
+        for (index, &slot) in index.iter_mut().zip(slots) {
+            *index = index_of(&walk.records.records[slot as usize]).into();
+        }
+        for (distance, &slot) in distances.iter_mut().zip(slots) {
+            *distance = report.of(walk.neighbor(slot, &query).0);
+        }
+    });
+}
+
+fn write_keys<T: Coordinate, I: From<u32>>(keys: &[T::Key], report: Report, index: &mut [I], distances: &mut [T]) {
+    index.iter_mut().zip(keys).for_each(|(index, &key)| *index = T::of_key(key).1.into());
+    distances.iter_mut().zip(keys).for_each(|(distance, &key)| *distance = report.of(T::of_key(key).0));
+}
+
+pub(super) fn nearest<T: Coordinate>(search: &Search<impl Source>, k: usize, order: Order, report: Report, nearest: &mut Nearest) -> Result<()> {
+    let walk = Walk::<T>::new(search)?;
+    let (index, distances) = (Rows::<u32>::new(&mut nearest.index)?, Rows::<T>::new(&mut nearest.distances)?);
+    let (counts, truncated) = (Rows::<u32>::new(&mut nearest.counts)?, Rows::<u8>::new(&mut nearest.truncated)?);
+    let row_of = |query: usize| query * k..(query + 1) * k;
+    walk.for_each(|position, finder| {
+        let upcoming = row_of(walk.index_at(position + AHEAD));
+        index.prefetch(upcoming.clone());
+        distances.prefetch(upcoming);
+
+        let query = walk.query_at(position);
+        let (row, own) = (row_of(query.index), query.index..query.index + 1);
+        // SAFETY: each query is visited once and has an index of its own.
+        let (index, distances, count, truncated) = unsafe {
+            (index.row(row.clone()), distances.row(row), counts.row(own.clone()), truncated.row(own))
+        };
+        let (found, keys) = finder.first(&query, k, order);
+        write_keys(keys, report, index, distances);
+        index[keys.len()..].fill(u32::MAX);
+        distances[keys.len()..].fill(T::infinity());
+        (count[0], truncated[0]) = (keys.len() as u32, (found > k).into());
+    });
+    Ok(())
+}

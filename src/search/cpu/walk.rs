@@ -1,0 +1,180 @@
+//! Taking the queries in bucket order, on every thread, and finding the hits of each.
+
+use anyhow::{Result, ensure};
+
+use super::scan::{Coordinate, Scanner, Test};
+use super::{Query, Run, Runs};
+use crate::cpu::Workers;
+use crate::points::{HostCloud, is_finite};
+use crate::search::records::{HostRecords, index_of, point_of};
+use crate::search::{Exclude, Metric, Order, Search, Source};
+use crate::torch::TensorExt;
+
+const NO_SLOT: u32 = 1 << 31;
+
+/// A search as slices.
+pub struct Walk<'a, T> {
+    pub records: HostRecords<'a, T>,
+    pub source: Box<dyn Runs<T> + 'a>,
+    queries: Option<HostCloud<'a, T>>,
+    /// Empty for the queries' own order.
+    order: &'a [u32],
+    pub count: usize,
+    metric: Metric,
+    limit: T,
+    exclude: Exclude,
+    pub workers: Workers,
+}
+
+impl<'a, T: Coordinate> Walk<'a, T> {
+    /// Each query has an index of its own, below `count`.
+    pub fn new<S: Source>(search: &'a Search<S>) -> Result<Self> {
+        let (records, count) = (search.source.records().on_cpu()?, search.query_count());
+        if search.queries.is_none() && search.source.is_untrusted() {
+            let mut seen = vec![false; count];
+            let is_new = |record| {
+                let seen = seen.get_mut(index_of(record) as usize);
+                seen.is_some_and(|seen| !std::mem::replace(seen, true))
+            };
+            ensure!(records.records[..count].iter().all(is_new), "cells must list each point once");
+        }
+        Ok(Self {
+            workers: Workers::new(count > 1024 || count * records.count > 1 << 22)?,
+            records,
+            source: search.source.on_cpu(search.ball)?,
+            queries: search.queries.map(|queries| queries.on_cpu()).transpose()?,
+            order: search.query_order.as_ref().map_or(Ok(&[][..]), |order| order.as_slice())?,
+            count,
+            metric: search.ball.metric,
+            limit: T::of(search.ball.limit),
+            exclude: search.exclude,
+        })
+    }
+
+    /// The index of the query at a position, or of the last one.
+    #[inline(always)]
+    pub fn index_at(&self, position: usize) -> usize {
+        let position = position.min(self.count - 1);
+        match self.queries {
+            Some(_) => self.order.get(position).map_or(position, |&index| index as usize),
+            None => index_of(&self.records.records[position]) as usize,
+        }
+    }
+
+    #[inline(always)]
+    pub fn query_at(&self, position: usize) -> Query<T> {
+        let index = self.index_at(position);
+        if let Some(queries) = self.queries {
+            queries.prefetch(self.index_at(position + 8));
+            return Query { point: queries.point(index), item: queries.item(index), index, own_slot: NO_SLOT };
+        }
+        Query {
+            point: point_of(&self.records.records[position]),
+            item: self.records.items.get(position).copied().unwrap_or(0),
+            index,
+            own_slot: if self.exclude == Exclude::Own { position as u32 } else { NO_SLOT },
+        }
+    }
+
+    /// Calls `visit` once with each position.
+    pub fn for_each(&self, visit: impl Fn(usize, &mut Finder<T>) + Sync) {
+        // Tasks are short, because a few neighbouring queries may hold most of the work.
+        let task = (self.count / (16 * self.workers.count())).clamp(1, 512);
+        self.workers.for_each((0..self.count).step_by(task), |first| {
+            let mut finder = Finder { walk: self, scanner: Scanner::new(), runs: vec![], keys: vec![], by_index: vec![] };
+            (first..self.count.min(first + task)).for_each(|position| visit(position, &mut finder));
+        });
+    }
+
+    #[inline(always)]
+    pub fn neighbor(&self, slot: u32, query: &Query<T>) -> (T, u32) {
+        let record = &self.records.records[slot as usize];
+        (self.metric.measure(point_of(record), query.point), index_of(record))
+    }
+}
+
+/// One thread's part in a walk.
+pub struct Finder<'a, T: Coordinate> {
+    walk: &'a Walk<'a, T>,
+    scanner: Scanner,
+    runs: Vec<Run>,
+    keys: Vec<T::Key>,
+    by_index: Vec<u64>,
+}
+
+impl<T: Coordinate> Finder<'_, T> {
+    fn scan<const COLLECT: bool>(&mut self, query: &Query<T>) -> usize {
+        let walk = self.walk;
+        if !is_finite(query.point) {
+            return 0;
+        }
+        self.runs.clear();
+        walk.source.list(query, &mut self.runs);
+        let test = Test { centre: query.point, limit: walk.limit, metric: walk.metric };
+        self.scanner.scan::<T, COLLECT>(&walk.records, &self.runs, query, test)
+    }
+
+    /// Whether some slots within the radius are not neighbours.
+    fn must_filter(&self) -> bool {
+        !self.walk.records.items.is_empty() || self.walk.exclude == Exclude::Coincident
+    }
+
+    pub fn count(&mut self, query: &Query<T>) -> usize {
+        if self.must_filter() { self.collect(query) } else { self.scan::<false>(query) }
+    }
+
+    /// The neighbours' slots.
+    pub fn slots(&mut self, query: &Query<T>) -> &[u32] {
+        let found = self.collect(query);
+        &self.scanner.hits[..found]
+    }
+
+    fn collect(&mut self, query: &Query<T>) -> usize {
+        let found = self.scan::<true>(query);
+        if !self.must_filter() {
+            return found;
+        }
+        let (Walk { records, exclude, .. }, hits, mut kept) = (self.walk, &mut self.scanner.hits, 0);
+        for i in 0..found {
+            let slot = hits[i] as usize;
+            let is_foreign = records.items.get(slot).is_some_and(|&item| item != query.item);
+            let is_coincident =
+                *exclude == Exclude::Coincident && point_of(&records.records[slot]) == query.point;
+            hits[kept] = hits[i];
+            kept += usize::from(!is_foreign && !is_coincident);
+        }
+        kept
+    }
+
+    /// The number of neighbours, and the first `k` of them as keys.
+    pub fn first(&mut self, query: &Query<T>, k: usize, order: Order) -> (usize, &[T::Key]) {
+        let (found, walk) = (self.collect(query), self.walk);
+        let slots = self.scanner.hits[..found].iter();
+        let key = |slot| {
+            let (measure, index) = walk.neighbor(slot, query);
+            T::key(measure, index)
+        };
+        self.keys.clear();
+        if order == Order::Distance {
+            self.keys.extend(slots.map(|&slot| key(slot)));
+            keep_least(&mut self.keys, k);
+        } else {
+            let index = |slot| u64::from(index_of(&walk.records.records[slot as usize]));
+            self.by_index.clear();
+            self.by_index.extend(slots.map(|&slot| index(slot) << 32 | u64::from(slot)));
+            keep_least(&mut self.by_index, k);
+            self.keys.extend(self.by_index.iter().map(|&pair| key(pair as u32)));
+        }
+        (found, &self.keys)
+    }
+}
+
+fn keep_least<K: Ord>(keys: &mut Vec<K>, k: usize) {
+    // For a short row, selecting first costs more than it saves.
+    if keys.len() > k.max(64) {
+        keys.select_nth_unstable(k);
+        keys.truncate(k);
+    }
+    keys.sort_unstable();
+    keys.truncate(k);
+}

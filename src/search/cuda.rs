@@ -1,0 +1,318 @@
+//! The launches of a search.
+
+use anyhow::Result;
+use tch::{Device, Kind, Tensor};
+
+use super::cells::{self, Cells};
+use super::records::{self, DeviceRecords};
+use super::{Counted, Exclude, Listing, Lists, Metric, Nearest, Order, Report, Search, Source};
+use crate::bucket_sort::{self, cuda::Sort, cuda::SortKeys};
+use crate::cuda::{CudaType, DevicePtr, Grid, Kernels, Program, Stream};
+use crate::cuda::{kernel_files, kernel_struct, shared_constants};
+use crate::points::DeviceCloud;
+use crate::torch::{TensorExt, empty};
+
+/// What a search may take beyond its results. The allocator's rounding brings it to at most 64.
+const BYTES_PER_POINT: usize = 58;
+/// Few walks make more masks than this.
+const MAX_MASKS: usize = 32;
+
+shared_constants! {
+    const SEARCH_THREADS: u32 = 128;
+    const MIN_QUERIES_PER_WARP: u32 = 4;
+    const SPLITS_THREADS: u32 = 512;
+    const SPLITS_TILE: u32 = 8 * SPLITS_THREADS;
+    const ROW_SORT_THREADS: u32 = 256;
+    const METRIC_L1: u32 = Metric::L1 as u32;
+    const METRIC_L2: u32 = Metric::L2 as u32;
+    const METRIC_LINF: u32 = Metric::Linf as u32;
+    const REPORT_ROOT: u32 = Report::Root as u32;
+    const REPORT_SQUARE: u32 = Report::Square as u32;
+}
+
+kernel_struct! {
+    struct DeviceSearch {
+        records: DeviceRecords,
+        queries: DeviceCloud,
+        query_order: DevicePtr<u32>,
+        limit: f64,
+        query_count: u32,
+        /// Fewer than a warp's lanes where that is needed to fill the device.
+        queries_per_warp: u32,
+        queries_are_points: bool,
+        exclude_self: bool,
+    }
+}
+
+kernel_struct! {
+    /// What a count leaves for the host. The words of `row_splits.cu`'s `progress` follow it.
+    pub struct Status {
+        pub pairs: u64,
+        /// A lower bound, which is all there is if the count gave up.
+        pub pairs_so_far: u64,
+        pub fault: u64,
+        next_tile: u64,
+    }
+}
+
+impl Status {
+    const WORDS: usize = size_of::<Self>() / 8;
+
+    /// Waits for the device. Words that the tensor lacks are zero.
+    pub fn read(status: &Tensor) -> Result<Self> {
+        let length = status.numel().min(Self::WORDS);
+        let status = status.f_narrow(0, 0, length as i64)?.f_to_device(Device::Cpu)?;
+        let mut words = [0; Self::WORDS];
+        words[..length].copy_from_slice(status.as_slice()?);
+        let [pairs, pairs_so_far, fault, next_tile] = words;
+        Ok(Self { pairs, pairs_so_far, fault, next_tile })
+    }
+}
+
+kernel_struct! {
+    struct Masks {
+        /// Every query's first mask, then every query's second, and so on.
+        words: DevicePtr<u32>,
+        per_query: u32,
+    }
+}
+
+kernel_struct! {
+    struct DeviceLists {
+        row_splits: DevicePtr<u64>,
+        index: DevicePtr<u32>,
+        /// Null unless asked for.
+        distances: DevicePtr<u8>,
+        length: u64,
+        report: u32,
+        is_int64: bool,
+    }
+}
+
+kernel_struct! {
+    struct QueryKeys {
+        sort: SortKeys,
+        shift: u32,
+    }
+}
+
+kernel_struct! {
+    struct CountPass {
+        counts: DevicePtr<u32>,
+        status: DevicePtr<Status>,
+        masks: Masks,
+        most_pairs: u64,
+    }
+}
+
+kernel_struct! {
+    struct SumRows {
+        counts: DevicePtr<u32>,
+        row_splits: DevicePtr<u64>,
+        status: DevicePtr<Status>,
+        count: u32,
+    }
+}
+
+kernel_struct! {
+    struct FillPass {
+        lists: DeviceLists,
+        masks: Masks,
+        /// For `sort_rows`, which finds a neighbour's point and index through its slot.
+        writes_slots: bool,
+    }
+}
+
+kernel_struct! {
+    struct SortRows {
+        search: DeviceSearch,
+        lists: DeviceLists,
+        by_index: bool,
+    }
+}
+
+kernel_struct! {
+    struct NearestPass {
+        index: DevicePtr<u32>,
+        counts: DevicePtr<u32>,
+        distances: DevicePtr<u8>,
+        truncated: DevicePtr<bool>,
+        k: u32,
+        report: u32,
+    }
+}
+
+/// The argument of a kernel that walks a source. `kernels/search/visit.cuh` declares it.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Launch<S, P> {
+    search: DeviceSearch,
+    source: S,
+    pass: P,
+}
+
+impl<S, P: CudaType> CudaType for Launch<S, P> {
+    fn name() -> String {
+        format!("Launch<{}>", P::name())
+    }
+}
+
+/// The settings of a program that includes `search/query.cuh`.
+pub const SETTINGS: &[&str] = &["REAL_BITS", "METRIC", "BATCHED", "EXCLUDE_COINCIDENT"];
+pub const SAMPLES: &[&[u32]] = &[&[32, METRIC_L2, 0, 0], &[64, METRIC_L1, 1, 1]];
+
+/// What such a program needs before its files.
+pub fn declarations() -> String {
+    let shared = [bucket_sort::cuda::declarations(), records::declarations(), constants()];
+    let own = [
+        DeviceSearch::declaration(),
+        Status::declaration(),
+        Masks::declaration(),
+        DeviceLists::declaration(),
+        QueryKeys::declaration(),
+        CountPass::declaration(),
+        FillPass::declaration(),
+        SortRows::declaration(),
+        NearestPass::declaration(),
+    ];
+    shared.concat() + &own.concat()
+}
+
+pub static ROW_SPLITS_PROGRAM: Program = Program {
+    name: "search_row_splits",
+    settings: &[],
+    samples: &[&[]],
+    declarations: || constants() + &Status::declaration() + &SumRows::declaration(),
+    files: kernel_files!["search/row_splits.cu"],
+};
+
+pub static SORT_ROWS_PROGRAM: Program = Program {
+    name: "search_sort_rows",
+    settings: SETTINGS,
+    samples: SAMPLES,
+    declarations,
+    files: kernel_files!["points.cuh", "search/records.cuh", "search/query.cuh", "search/sort_rows.cu"],
+};
+
+impl<S: Source> Search<'_, S> {
+    fn load(&self, program: &Program) -> Result<Kernels> {
+        let points = self.points();
+        let variant = [
+            points.real_bits(),
+            self.ball.metric as u32,
+            points.is_batched().into(),
+            (self.exclude == Exclude::Coincident).into(),
+        ];
+        Stream::current(points.device)?.load(program, &variant)
+    }
+
+    fn on_gpu(&self, stream: Stream) -> DeviceSearch {
+        let wanted_warps = stream.multiprocessors() * tune("WARPS", 16);
+        let queries_per_warp = 1 << (self.query_count() / wanted_warps).max(1).ilog2();
+        DeviceSearch {
+            records: self.source.records().on_gpu(),
+            queries: self.queries.unwrap_or(self.points()).on_gpu(),
+            query_order: DevicePtr::of_optional(self.query_order.as_ref()),
+            limit: self.ball.limit,
+            query_count: self.query_count() as u32,
+            queries_per_warp: queries_per_warp.clamp(MIN_QUERIES_PER_WARP, 32),
+            queries_are_points: self.queries.is_none(),
+            exclude_self: self.exclude == Exclude::Own,
+        }
+    }
+
+    fn launch<P: CudaType + Copy>(&self, kernels: Kernels, name: &'static str, grid: Option<Grid>, pass: P) -> Result<()> {
+        let search = self.on_gpu(kernels.stream);
+        let warps = search.query_count.div_ceil(search.queries_per_warp) as usize;
+        let grid = grid.unwrap_or(Grid::covering(32 * warps, SEARCH_THREADS));
+        kernels.launch(name, grid, Launch { search, source: self.source.on_gpu(self.ball), pass })
+    }
+
+    /// As many masks as the memory that is left holds.
+    fn masks_per_query(&self) -> usize {
+        let (points, queries) = (self.points(), self.query_count());
+        let used = self.source.records().words.addresses().len()
+            + points.copied_bytes
+            + self.queries.map_or(0, |queries| queries.copied_bytes)
+            + self.query_order.as_ref().map_or(0, |order| order.addresses().len());
+        // The smallest table is 32 KiB, however few the points.
+        let allowed = BYTES_PER_POINT * points.count.max(queries) + (40 << 10);
+        (allowed.saturating_sub(used) / (4 * queries.max(1))).min(tune("MASKS", MAX_MASKS))
+    }
+}
+
+fn tune(name: &str, default: usize) -> usize {
+    std::env::var(format!("TUNE_{name}")).map_or(default, |v| v.parse().unwrap())
+}
+
+fn masks_of(masks: Option<&Tensor>) -> Masks {
+    let per_query = masks.map_or(0, |masks| masks.size()[0] as u32);
+    Masks { words: DevicePtr::of_optional(masks), per_query }
+}
+
+pub(super) fn order_queries<S: Source>(search: &Search<S>, groups: usize, shift: u32, order: &Tensor) -> Result<()> {
+    let sort = Sort::new(search.points().device, search.query_count(), groups)?;
+    sort.clear()?;
+    let pass = QueryKeys { sort: sort.keys(), shift };
+    search.launch(search.load(S::lists_program())?, "query_keys", Some(sort.keys_grid()), pass)?;
+    sort.run(DevicePtr::of(order))
+}
+
+pub(super) fn count<S: Source>(search: &Search<S>, row_splits: Tensor, most_pairs: u64) -> Result<Counted> {
+    let (device, count) = (search.points().device, search.query_count());
+    let kernels = search.load(S::lists_program())?;
+    let stream = kernels.stream;
+    let tiles = count.div_ceil(SPLITS_TILE as usize).max(1);
+    let status_words = empty(&[Status::WORDS + tiles], Kind::Int64, device)?;
+    let masks = Some(empty(&[search.masks_per_query(), count], Kind::Int, device)?);
+    let status = DevicePtr::of(&status_words);
+    stream.zero(DevicePtr::<u64>::of(&status_words), Status::WORDS + tiles)?;
+    // The upper half of the splits' memory.
+    let counts = DevicePtr::<u32>::of(&row_splits).offset(count + 2);
+    if search.source.is_untrusted() && search.queries.is_none() {
+        stream.zero(counts, count)?;
+    }
+    let pass = CountPass { counts, status, masks: masks_of(masks.as_ref()), most_pairs };
+    search.launch(kernels, "count_neighbors", None, pass)?;
+
+    let rows = SumRows { counts, row_splits: DevicePtr::of(&row_splits), status, count: count as u32 };
+    let grid = Grid { blocks: tiles, threads: SPLITS_THREADS };
+    stream.load(&ROW_SPLITS_PROGRAM, &[])?.launch("sum_row_lengths", grid, rows)?;
+    Ok(Counted { row_splits, status: status_words, masks })
+}
+
+pub(super) fn fill<S: Source>(search: &Search<S>, counted: &Counted, listing: Listing, lists: &Lists) -> Result<()> {
+    let lists = DeviceLists {
+        row_splits: DevicePtr::of(&counted.row_splits),
+        index: DevicePtr::of(&lists.index),
+        distances: DevicePtr::of_optional(listing.distances.map(|_| &lists.distances)),
+        length: lists.index.numel() as u64,
+        report: listing.distances.unwrap_or(Report::Measure) as u32,
+        is_int64: listing.index_kind == Kind::Int64,
+    };
+    let writes_slots = listing.order.is_some();
+    let with_distances = listing.distances.is_some() && !writes_slots;
+    let name = if with_distances { "fill_with_distances" } else { "fill_indices" };
+    let pass = FillPass { lists, masks: masks_of(counted.masks.as_ref()), writes_slots };
+    search.launch(search.load(S::lists_program())?, name, None, pass)?;
+
+    let Some(order) = listing.order else {
+        return Ok(());
+    };
+    let kernels = search.load(&SORT_ROWS_PROGRAM)?;
+    let sort = SortRows { search: search.on_gpu(kernels.stream), lists, by_index: order == Order::Index };
+    kernels.launch("sort_rows", Grid::covering(32 * search.query_count(), ROW_SORT_THREADS), sort)
+}
+
+pub(super) fn nearest(search: &Search<Cells>, k: usize, order: Order, report: Report, nearest: &Nearest) -> Result<()> {
+    let pass = NearestPass {
+        index: DevicePtr::of(&nearest.index),
+        counts: DevicePtr::of(&nearest.counts),
+        distances: DevicePtr::of(&nearest.distances),
+        truncated: DevicePtr::of(&nearest.truncated),
+        k: k as u32,
+        report: report as u32,
+    };
+    let name = if order == Order::Index { "keep_first" } else { "keep_nearest" };
+    search.launch(search.load(&cells::NEAREST_PROGRAM)?, name, None, pass)
+}

@@ -1,0 +1,148 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from neighbor_reference import assert_same
+from support import needs_torchscript, run_in_forked_worker, run_saved_script
+
+from spatial_hash import HashGrid, edge_index, gather, radius_knn, radius_search
+
+ops = torch.ops.spatial_hash
+
+
+class Model(torch.nn.Module):
+    def __init__(self, dims=None):
+        super().__init__()
+        self.grid = HashGrid(dims)
+
+    def forward(self, points: torch.Tensor, queries: torch.Tensor, batch: torch.Tensor):
+        found = radius_search(points, 0.2, batch=batch, return_distances=True, sort="distance")
+        nearest = radius_knn(points, 0.2, 4, queries)
+        self.grid.build(points, 0.2)
+        listed = self.grid.search(0.25, queries, sort="index", index_dtype=torch.int64)
+        return (
+            edge_index(found),
+            found.distances,
+            gather(points, nearest.index),
+            gather(points, nearest.index, 0.5),
+            listed.index,
+            self.grid.knn(0.2, 3, exclude_self=True).distances,
+            self.grid.point_ids if self.training else listed.row_splits,
+        )
+
+
+class Lookup(torch.nn.Module):
+    def __init__(self, points, batch):
+        super().__init__()
+        self.grid, self.unused = HashGrid((4, 5, 6)), HashGrid()
+        self.grid.reserve(10**6)
+        self.grid.build(points, 0.2, batch)
+
+    def forward(self, queries: torch.Tensor, batch: torch.Tensor):
+        found = self.grid.knn(0.2, 4, queries, batch)
+        return found.index, found.distances, self.grid.cell_ends
+
+
+def inputs(device, count=300):
+    clouds = torch.rand(count, 3, device=device), torch.rand(count // 3, 3, device=device)
+    return *clouds, torch.randint(2, (count,), device=device)
+
+
+def assert_same_with_gradients(model, given):
+    results = []
+    for candidate in (model, Model((4, 4, 4)).train(model.training)):
+        points = given[0].clone().requires_grad_()
+        outputs = candidate(points, *given[1:])
+        sum(output.clamp(max=9).sum() for output in outputs if output.requires_grad).backward()
+        results.append([*outputs, points.grad])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
+def test_opcheck(device, dtype):
+    points, queries, batch = inputs(device)
+    points, queries = points.to(dtype), queries.to(dtype)
+    cells = ops._hash_grid_build(points, 0.2, None)
+    alone, beside = (None, batch, None, "L2", True, True), (queries, None, None, "L1", True, False)
+    for operator, arguments in [
+        (ops._hash_grid_build, (points, 0.2, batch if dtype == torch.float64 else None)),
+        (ops._hash_grid_buckets, (points, 0.2, batch, [3, 4, 5])),
+        (ops._radius_search, (points, 0.2, *alone, False, False, None, torch.int32)),
+        (ops._radius_search, (points, 0.2, *beside, True, False, "index", torch.int64, cells, 0.2)),
+        (ops._radius_knn, (points, 0.2, 5, *beside, "first", False, cells, 0.2)),
+    ]:
+        torch.library.opcheck(operator.default, arguments)
+
+
+@needs_torchscript
+def test_script(device):
+    scripted = torch.jit.script(Model((4, 4, 4)))
+    # The executor optimizes a graph after its first runs.
+    for count in (300, 200, 400):
+        assert_same_with_gradients(scripted, inputs(device, count))
+
+
+@needs_torchscript
+def test_saved_scripts_run_in_a_new_process(device, tmp_path):
+    points, queries, batch = inputs(device)
+    cases = [(Model(), (points, queries, batch)), (Lookup(points, batch), (queries, batch[:100]))]
+    for model, given in cases:
+        assert_same(run_saved_script(model, given, tmp_path), model(*given))
+        assert (tmp_path / "model.pt").stat().st_size < 200_000
+
+
+@pytest.mark.parametrize(("dims", "training"), [(None, False), ((4, 4, 4), True)])
+def test_compiles_once_for_any_number_of_points(device, dims, training):
+    torch.compiler.reset()
+    model = Model(dims).train(training)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled(*inputs(device))
+    for count in (200, 900, 510):
+        given = inputs(device, count)
+        with torch._dynamo.config.patch(error_on_recompile=count != 200):
+            assert_same(compiled(*given), Model(dims).train(training)(*given))
+        assert_same(model.grid.knn(0.2, 3), radius_knn(given[0], 0.2, 3))
+
+
+def test_a_compiled_query_follows_eager_builds(device):
+    torch.compiler.reset()
+    grid = HashGrid()
+    compiled = torch.compile(
+        lambda queries: grid.knn(0.2, 3, queries), fullgraph=True, backend="aot_eager"
+    )
+    for step, count in enumerate((300, 600, 900, 450, 1200)):
+        points, queries, _ = inputs(device, count)
+        grid.build(points, 0.2)
+        with torch._dynamo.config.patch(error_on_recompile=step > 1):
+            assert_same(compiled(queries), radius_knn(points, 0.2, 3, queries))
+
+
+def test_inductor_with_gradients(device):
+    torch.compiler.reset()
+    assert_same_with_gradients(torch.compile(Model((4, 4, 4)), fullgraph=True), inputs(device))
+
+
+def search(points):
+    return [*radius_search(points, 0.03), *radius_knn(points, 0.03, 4)]
+
+
+def test_many_python_threads(device):
+    clouds = [torch.rand(40_000 + i, 3, device=device) for i in range(6)]
+    with ThreadPoolExecutor(3) as pool:
+        for result, points in zip(pool.map(search, clouds), clouds, strict=True):
+            assert_same(result, search(points))
+
+
+def test_forked_worker():
+    points = torch.rand(40_000, 3)
+    expected = search(points)
+    assert_same(run_in_forked_worker(lambda: search(points)), expected)
+
+
+def test_side_stream(cuda):
+    points = torch.rand(40_000, 3, device=cuda)
+    expected, late = search(points), torch.zeros_like(points)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        assert_same(search(late.copy_(points)), expected)
