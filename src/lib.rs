@@ -16,8 +16,12 @@ mod spatial_table;
 mod torch;
 
 /// Every structure's operators.
-const OPERATORS: &[&[torch::Operator]] =
-    &[hashmap::OPERATORS, hashmap::containers::OPERATORS, search::OPERATORS, spatial_table::OPERATORS];
+const OPERATORS: &[&[torch::Operator]] = &[
+    hashmap::OPERATORS,
+    hashmap::containers::OPERATORS,
+    search::OPERATORS,
+    spatial_table::OPERATORS,
+];
 
 /// Every CUDA program, so that a machine with no GPU can still compile them all.
 #[cfg(feature = "python")]
@@ -29,5 +33,14 @@ const PROGRAMS: &[&cuda::Program] = &[
     &hashmap::cuda::LOOKUP,
     &hashmap::cuda::MAINTENANCE,
     &hashmap::values::PROGRAM,
-    &search::cells::BUILD_PROGRAM, &search::cells::LISTS_PROGRAM, &search::cells::NEAREST_PROGRAM, &search::cuda::ROW_SPLITS_PROGRAM, &search::cuda::SORT_ROWS_PROGRAM, &search::records::PROGRAM, &search::warp_grid::PROGRAM, &spatial_table::BUILD_PROGRAM, &spatial_table::CHECK_PROGRAM, &spatial_table::SEARCH_PROGRAM,
+    &search::cells::BUILD_PROGRAM,
+    &search::cells::LISTS_PROGRAM,
+    &search::cells::NEAREST_PROGRAM,
+    &search::cuda::ROW_SPLITS_PROGRAM,
+    &search::cuda::SORT_ROWS_PROGRAM,
+    &search::records::PROGRAM,
+    &search::warp_grid::PROGRAM,
+    &spatial_table::BUILD_PROGRAM,
+    &spatial_table::CHECK_PROGRAM,
+    &spatial_table::SEARCH_PROGRAM,
 ];

@@ -20,7 +20,7 @@ struct Counter {
 
   DEVICE bool long_run(u32 owner, const Query& owners, Run run) {
     u32 hits = 0;
-    test_together(launch.search, owners, run, [&](bool hit, u32, const Record&) { hits += hit; });
+    test_together<256 / REAL_BITS>(launch.search, owners, run, [&](bool hit, u32, const Record&) { hits += hit; });
     hits = of_lane(warp_inclusive_sum(hits), WARP_SIZE - 1);
     if (lane_id() == owner) found += hits;
     // Only very long rows can add up to a result that must be refused, so only they report.
@@ -31,7 +31,8 @@ struct Counter {
   }
 };
 
-KERNEL(SEARCH_THREADS) count_neighbors(Launch<CountPass> launch) {
+#if !FILL
+WALK_KERNEL(8) count_neighbors(Launch<CountPass> launch) {
   if (const u32 fault = fault_of(launch.source)) {
     if (thread_id() == 0) launch.pass.status->fault = fault;
     return;
@@ -41,9 +42,16 @@ KERNEL(SEARCH_THREADS) count_neighbors(Launch<CountPass> launch) {
   visit(launch.search, launch.source, query, counter);
   if (query.exists) launch.pass.counts[query.index] = counter.found;
 }
+#endif
 
-template <bool WITH_DISTANCES>
+// Gathers hits in shared memory, so that the warp can write rows side by side. If all its rows fit
+// there they are *pooled*, end to end, and written once with no idle lane. Otherwise each lane holds
+// up to 32 hits at a time.
 class Filler {
+  static constexpr u32 WORDS_PER_LANE = 45, POOL = WORDS_PER_LANE * WARP_SIZE;
+  // A pooled slot has its lane above it.
+  static constexpr u32 SLOT_BITS = 27;
+
  public:
   // Where this lane's row goes on, and how much of it is left.
   u64 cursor = 0;
@@ -51,37 +59,91 @@ class Filler {
 
   DEVICE Filler(const Launch<FillPass>& launch, const Query& query)
       : search(launch.search), pass(launch.pass), query(query) {
-    if (!query.exists) return;
-    const DeviceLists& lists = pass.lists;
-    cursor = min(lists.row_splits[query.index], lists.length);
-    room = min(lists.row_splits[query.index + 1], lists.length) - cursor;
-    if (pass.masks.per_query > 0) upcoming = *saved_mask(search, pass.masks, 0);
+    u64 end = 0;
+    if (query.exists) {
+      const DeviceLists& lists = pass.lists;
+      end = lists.row_splits[query.index + 1];
+      cursor = min(lists.row_splits[query.index], lists.length);
+      room = min(end, lists.length) - cursor;
+      if (pass.masks.per_query > 0) upcoming = *saved_mask(search, pass.masks, 0);
+    }
+    const u32 wanted = end > pass.lists.length ? POOL + 1 : min(room, POOL + 1);
+    const u32 pool_end = warp_inclusive_sum(wanted);
+    pool_start = pool_end - wanted;
+    pool_length = of_lane(pool_end, WARP_SIZE - 1);
+    is_pooled = pool_length <= POOL && search.records.count < 1u << SLOT_BITS;
   }
 
   DEVICE void short_run(u32 begin, u32 length) {
     u32 hits = upcoming;
     if (masks >= pass.masks.per_query) hits = test_slots(search, query, begin, length);
-    if (++masks < pass.masks.per_query && query.exists) upcoming = *saved_mask(search, pass.masks, masks);
+    if (++masks < pass.masks.per_query && query.exists) {
+      upcoming = *saved_mask(search, pass.masks, masks);
+    }
     hits &= lowest_bits(length);
+    if (is_pooled) {
+      u32* const list = stage.pool() + pool_start + stage.held;
+      stage.held += __popc(hits);
+      if (stage.held <= room) list_hits(list, lane_id() << SLOT_BITS | begin, hits);
+      return;
+    }
     if (!stage.has_room(hits)) flush();
     stage.add(begin, hits);
   }
 
   DEVICE bool long_run(u32 owner, const Query& owners, Run run) {
-    const u32 space = of_lane(room, owner);
-    if (space == 0) return true;
+    if (of_lane(room, owner) == 0) return true;
     // What the owner holds comes first in its row.
-    if (of_lane(stage.held, owner) > 0) flush();
-    const u64 start = of_lane(cursor, owner);
+    if (!is_pooled && of_lane(stage.held, owner) > 0) flush();
+    const u64 start = of_lane(is_pooled ? pool_start : cursor, owner);
     const u32 left = of_lane(room, owner);
-    u32 written = 0;
-    test_together(search, owners, run, [&](bool hit, u32 slot, const Record& record) {
-      const u32 hits = __ballot_sync(FULL_WARP, hit), rank = written + __popc(hits & lanes_below());
-      if (hit && rank < left) write(start + rank, slot, record, owners.point);
-      written += __popc(hits);
+    u32 taken = of_lane(stage.held, owner);
+    test_together<4>(search, owners, run, [&](bool hit, u32 slot, const Record& record) {
+      const u32 hits = __ballot_sync(FULL_WARP, hit), rank = taken + __popc(hits & lanes_below());
+      taken += __popc(hits);
+      if (!hit || rank >= left) return;
+      if (is_pooled) stage.pool()[start + rank] = owner << SLOT_BITS | slot;
+      else write(start + rank, slot, record, owners.point);
     });
-    if (lane_id() == owner) advance(min(written, room));
+    if (lane_id() == owner) {
+      if (is_pooled) stage.held = taken;
+      else advance(min(taken, room));
+    }
     return true;
+  }
+
+  DEVICE void finish() {
+    if (!is_pooled) flush();
+    // Only damaged records make the count and the fill disagree.
+    else if (__all_sync(FULL_WARP, stage.held == room)) write_pool();
+  }
+
+ private:
+  DEVICE void write_pool() const {
+    constexpr u32 STEP = 4, SLOT = (1u << SLOT_BITS) - 1;
+    __syncwarp();
+    for (u32 first = 0; first < pool_length; first += STEP * WARP_SIZE) {
+      u32 entries[STEP];
+      Record records[STEP];
+#pragma unroll
+      for (u32 i = 0; i < STEP; ++i) {
+        entries[i] = stage.pool()[min(first + i * WARP_SIZE + lane_id(), pool_length - 1)];
+        records[i] = fetch(entries[i] & SLOT);
+      }
+#pragma unroll
+      for (u32 i = 0; i < STEP; ++i) {
+        const u32 entry = first + i * WARP_SIZE + lane_id(), owner = entries[i] >> SLOT_BITS;
+        const u64 position = of_lane(cursor - pool_start, owner) + entry;
+        const Point centre = WITH_DISTANCES ? of_lane(query.point, owner) : Point{};
+        if (entry < pool_length) write(position, entries[i] & SLOT, records[i], centre);
+      }
+    }
+  }
+
+  // As much of a record as `write` needs.
+  DEVICE Record fetch(u32 slot) const {
+    if (WITH_DISTANCES) return load_record(search.records, slot);
+    return {{}, (RealBits)load_index(search.records, slot)};
   }
 
   // The warp writes each query's hits side by side, a few queries at once to overlap their loads.
@@ -96,9 +158,7 @@ class Filler {
       for (u32 i = 0; i < MIN_QUERIES_PER_WARP; ++i) {
         writes[i] = lane_id() < of_lane(length, first + i);
         slots[i] = stage.slot(first + i);
-        if (!writes[i]) continue;
-        if (WITH_DISTANCES) records[i] = load_record(search.records, slots[i]);
-        else records[i].index = load_index(search.records, slots[i]);
+        if (writes[i]) records[i] = fetch(slots[i]);
       }
 #pragma unroll
       for (u32 i = 0; i < MIN_QUERIES_PER_WARP; ++i) {
@@ -112,7 +172,6 @@ class Filler {
     stage.held = 0;
   }
 
- private:
   DEVICE void advance(u32 length) {
     cursor += length;
     room -= length;
@@ -128,19 +187,18 @@ class Filler {
   const DeviceSearch& search;
   const FillPass& pass;
   const Query& query;
-  Stage stage;
+  Stage<WORDS_PER_LANE> stage;
   u32 masks = 0, upcoming = 0;
+  u32 pool_start, pool_length;
+  bool is_pooled;
 };
 
-template <bool WITH_DISTANCES>
-DEVICE void fill(const Launch<FillPass>& launch) {
+#if FILL
+WALK_KERNEL(6) fill_rows(Launch<FillPass> launch) {
   const Query query = query_at(launch.search, query_position(launch.search));
-  Filler<WITH_DISTANCES> filler(launch, query);
+  Filler filler(launch, query);
   if (__all_sync(FULL_WARP, filler.room == 0)) return;
   visit(launch.search, launch.source, query, filler);
-  filler.flush();
+  filler.finish();
 }
-
-KERNEL(SEARCH_THREADS) fill_indices(Launch<FillPass> launch) { fill<false>(launch); }
-
-KERNEL(SEARCH_THREADS) fill_with_distances(Launch<FillPass> launch) { fill<true>(launch); }
+#endif

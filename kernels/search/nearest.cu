@@ -2,7 +2,6 @@
 // the warp merges hits into it, up to 32 at a time. Until the end it holds measures, not distances.
 
 // Sorts one neighbour from each lane.
-template <bool BY_INDEX>
 DEVICE Neighbor sort_lanes(Neighbor own) {
 #pragma unroll
   for (u32 half = 1; half < WARP_SIZE; half *= 2) {
@@ -11,21 +10,20 @@ DEVICE Neighbor sort_lanes(Neighbor own) {
       const u32 partner = stride == half ? 2 * half - 1 : stride;
       const Neighbor other = {__shfl_xor_sync(FULL_WARP, own.measure, partner),
                               __shfl_xor_sync(FULL_WARP, own.index, partner)};
-      if (other.precedes(own, BY_INDEX) == !(lane_id() & stride)) own = other;
+      if (other.precedes(own) == !(lane_id() & stride)) own = other;
     }
   }
   return own;
 }
 
 // How many of the lanes' `sorted` neighbours precede this lane's `wanted`.
-template <bool BY_INDEX>
 DEVICE u32 count_preceding(Neighbor sorted, Neighbor wanted) {
   u32 count = 0;
 #pragma unroll
   for (u32 step = WARP_SIZE / 2; step > 0; step /= 2) {
-    if (of_lane(sorted, count + step - 1).precedes(wanted, BY_INDEX)) count += step;
+    if (of_lane(sorted, count + step - 1).precedes(wanted)) count += step;
   }
-  return count + of_lane(sorted, count).precedes(wanted, BY_INDEX);
+  return count + of_lane(sorted, count).precedes(wanted);
 }
 
 struct Row {
@@ -44,20 +42,19 @@ struct Row {
 };
 
 // Merges the lanes' neighbours into a row that holds `kept`. Lanes without one pass `none()`.
-template <bool BY_INDEX>
 __device__ __noinline__ void merge(Row row, u32 kept, u32 k, Neighbor fresh) {
   const Neighbor none = Neighbor::none();
-  if (kept == k && !fresh.precedes(row.get(k - 1), BY_INDEX)) fresh = none;
+  if (kept == k && !fresh.precedes(row.get(k - 1))) fresh = none;
   if (__all_sync(FULL_WARP, fresh.index == none.index)) return;
-  fresh = sort_lanes<BY_INDEX>(fresh);
+  fresh = sort_lanes(fresh);
 
   // From the end, each old neighbour moves up by the number of fresh ones before it.
   u32 position = lane_id();
   for (u32 end = kept; end > 0;) {
     const u32 first = (end - 1) / WARP_SIZE * WARP_SIZE, i = first + lane_id();
     const Neighbor old = i < end ? row.get(i) : none;
-    const u32 shift = count_preceding<BY_INDEX>(fresh, old);
-    position += count_preceding<BY_INDEX>(old, fresh);
+    const u32 shift = count_preceding(fresh, old);
+    position += count_preceding(old, fresh);
     __syncwarp();
     if (i < end && shift > 0 && i + shift < k) row.set(i + shift, old);
     end = first;
@@ -70,12 +67,11 @@ __device__ __noinline__ void merge(Row row, u32 kept, u32 k, Neighbor fresh) {
   __syncwarp();
 }
 
-template <bool BY_INDEX>
 struct Keeper {
   const DeviceSearch& search;
   const NearestPass& pass;
   const Query& query;
-  Stage stage;
+  Stage<WARP_SIZE + 1> stage;
   // Not counting what the stage holds.
   u32 found = 0;
 
@@ -89,12 +85,12 @@ struct Keeper {
     const Row row(pass, owners.index);
     u32 so_far = of_lane(found, owner);
     Neighbor worst = so_far >= pass.k ? row.get(pass.k - 1) : Neighbor::none();
-    test_together(search, owners, run, [&](bool hit, u32, const Record& record) {
+    test_together<4>(search, owners, run, [&](bool hit, u32, const Record& record) {
       const Neighbor fresh = {measure(record.point, owners.point), (u32)record.index};
       const u32 kept = min(so_far, pass.k);
       so_far += __popc(__ballot_sync(FULL_WARP, hit));
-      if (!__any_sync(FULL_WARP, hit && fresh.precedes(worst, BY_INDEX))) return;
-      merge<BY_INDEX>(row, kept, pass.k, hit ? fresh : Neighbor::none());
+      if (!__any_sync(FULL_WARP, hit && fresh.precedes(worst))) return;
+      merge(row, kept, pass.k, hit ? fresh : Neighbor::none());
       if (so_far >= pass.k) worst = row.get(pass.k - 1);
     });
     if (lane_id() == owner) found = so_far;
@@ -120,7 +116,7 @@ struct Keeper {
 
   DEVICE void merge_held(u32 owner) const {
     const Row row(pass, of_lane(query.index, owner));
-    merge<BY_INDEX>(row, min(of_lane(found, owner), pass.k), pass.k, held_by(owner));
+    merge(row, min(of_lane(found, owner), pass.k), pass.k, held_by(owner));
   }
 
   DEVICE void finish() {
@@ -132,7 +128,7 @@ struct Keeper {
       const bool is_untouched = of_lane(found, owner) == 0;
       Neighbor neighbor = Neighbor::none();
       if (!is_untouched) merge_held(owner);
-      else if (kept > 0) neighbor = sort_lanes<BY_INDEX>(held_by(owner));
+      else if (kept > 0) neighbor = sort_lanes(held_by(owner));
       const Row row(pass, of_lane(query.index, owner));
       for (u32 i = lane_id(); i < k; i += WARP_SIZE) {
         if (i >= kept) neighbor = Neighbor::none();
@@ -146,14 +142,9 @@ struct Keeper {
   }
 };
 
-template <bool BY_INDEX>
-DEVICE void keep(const Launch<NearestPass>& launch) {
+WALK_KERNEL(8) keep_nearest(Launch<NearestPass> launch) {
   const Query query = query_at(launch.search, query_position(launch.search));
-  Keeper<BY_INDEX> keeper = {launch.search, launch.pass, query};
+  Keeper keeper = {launch.search, launch.pass, query};
   visit(launch.search, launch.source, query, keeper);
   keeper.finish();
 }
-
-KERNEL(SEARCH_THREADS) keep_nearest(Launch<NearestPass> launch) { keep<false>(launch); }
-
-KERNEL(SEARCH_THREADS) keep_first(Launch<NearestPass> launch) { keep<true>(launch); }

@@ -1,4 +1,4 @@
-// Queries, and the test that makes a point a neighbour. The program sets METRIC and BATCHED.
+// Queries, and the test that makes a point a neighbour. The settings are in src/search/cuda.rs.
 
 struct Query {
   Point point;
@@ -72,7 +72,7 @@ DEVICE bool is_neighbor(const DeviceSearch& search, const Query& query, u64 slot
   return hit;
 }
 
-// Orders neighbours by measure and then index or, with `by_index`, by index alone.
+// Orders neighbours by measure and then index or, with BY_INDEX, by index alone.
 struct Neighbor {
   Real measure;
   u32 index;
@@ -80,8 +80,8 @@ struct Neighbor {
   // One that comes after every real neighbour.
   DEVICE static Neighbor none() { return {infinity(), ~0u}; }
 
-  DEVICE bool precedes(Neighbor other, bool by_index) const {
-    return by_index || measure == other.measure ? index < other.index : measure < other.measure;
+  DEVICE bool precedes(Neighbor other) const {
+    return BY_INDEX || measure == other.measure ? index < other.index : measure < other.measure;
   }
 };
 

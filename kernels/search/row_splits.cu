@@ -14,7 +14,7 @@ DEVICE u64 sum_before(const volatile u64* progress, i32 tile) {
     if (earlier >= 0) {
       do word = progress[earlier]; while (word == 0);
     }
-    const u32 cumulative = __ballot_sync(FULL_WARP, word & CUMULATIVE);
+    const u32 cumulative = __ballot_sync(FULL_WARP, word >= CUMULATIVE);
     if (!(cumulative & lanes_below())) sum += word & SUM;
     if (cumulative) return __shfl_sync(FULL_WARP, warp_inclusive_sum(sum), WARP_SIZE - 1);
   }

@@ -56,14 +56,14 @@ DEVICE void sort_in_shared(const SortRows& sort, const Row& row, Neighbor* copy)
   for (u32 i = first; i < row.length; i += THREADS) copy[i] = row.neighbor(sort, i);
   sort_network<THREADS>(row.length, [&](u32 low, u32 high) {
     const Neighbor a = copy[low], b = copy[high];
-    if (b.precedes(a, sort.by_index)) copy[low] = b, copy[high] = a;
+    if (b.precedes(a)) copy[low] = b, copy[high] = a;
   });
   for (u32 i = first; i < row.length; i += THREADS) row.write(sort, i, copy[i]);
 }
 
 DEVICE void sort_in_place(const SortRows& sort, const Row& row) {
   const auto is_reversed = [&](u32 low, u32 high) {
-    return row.neighbor(sort, high).precedes(row.neighbor(sort, low), sort.by_index);
+    return row.neighbor(sort, high).precedes(row.neighbor(sort, low));
   };
   // Such a row is often one spot of coincident points, which come in order.
   bool unsorted = false;

@@ -10,6 +10,10 @@
 
 constexpr u32 LONG_RUN = 128;
 
+// `blocks` should fit on a multiprocessor at once. Float64 needs more registers.
+#define WALK_KERNEL(blocks) \
+  extern "C" __global__ void __launch_bounds__(SEARCH_THREADS, REAL_BITS == 32 ? blocks : 4)
+
 template <class Pass>
 struct Launch {
   DeviceSearch search;
@@ -17,11 +21,13 @@ struct Launch {
   Pass pass;
 };
 
+#if !FILL
 KERNEL(SORT_THREADS) query_keys(Launch<QueryKeys> launch) {
   write_keys(launch.pass.sort, [&](u32 index) {
     return bucket_of_query(launch.source, given_query(launch.search, index)) >> launch.pass.shift;
   });
 }
+#endif
 
 // Where this lane's query is in the order of the walk. Spare lanes are past the end.
 DEVICE u64 query_position(const DeviceSearch& search) {
@@ -51,9 +57,9 @@ DEVICE u32 test_slots(const DeviceSearch& search, const Query& query, u32 begin,
 }
 
 // The whole warp tests a run for one query, and calls `take(hit, slot, record)` for every 32 slots.
-template <class Take>
+// Each lane has STEP loads in flight.
+template <u32 STEP, class Take>
 DEVICE void test_together(const DeviceSearch& search, const Query& query, Run run, Take take) {
-  constexpr u32 STEP = 4;
   for (u32 first = run.begin; first < run.end; first += STEP * WARP_SIZE) {
     Record records[STEP];
 #pragma unroll
@@ -100,14 +106,21 @@ DEVICE void visit(const DeviceSearch& search, const Source& source, const Query&
   }
 }
 
+// Writes `begin` plus the position of each bit.
+DEVICE void list_hits(u32* list, u32 begin, u32 hits) {
+  for (; hits; hits &= hits - 1) *list++ = begin - 1 + __ffs(hits);
+}
+
 // The slots of each lane's latest hits, held until the warp handles them a query at a time.
+template <u32 WORDS_PER_LANE>
 class Stage {
+  static_assert(WORDS_PER_LANE > WARP_SIZE && WORDS_PER_LANE % 2 == 1, "odd, to use every bank");
+
  public:
   u32 held = 0;
 
   DEVICE Stage() {
-    // The spare word spreads the lanes' rows over the banks.
-    __shared__ u32 all[SEARCH_THREADS][WARP_SIZE + 1];
+    __shared__ u32 all[SEARCH_THREADS][WORDS_PER_LANE];
     rows = all + threadIdx.x / WARP_SIZE * WARP_SIZE;
   }
 
@@ -116,14 +129,16 @@ class Stage {
   }
 
   DEVICE void add(u32 begin, u32 hits) {
-    u32* next = &rows[lane_id()][held];
+    list_hits(&rows[lane_id()][held], begin, hits);
     held += __popc(hits);
-    for (; hits; hits &= hits - 1) *next++ = begin - 1 + __ffs(hits);
   }
 
   // This lane's share of the hits of `owner`. `__syncwarp` must come between this and `add`.
   DEVICE u32 slot(u32 owner) const { return rows[owner][lane_id()]; }
 
+  // All of the warp's words, for a sink that shares them out in its own way.
+  DEVICE u32* pool() const { return rows[0]; }
+
  private:
-  u32 (*rows)[WARP_SIZE + 1];
+  u32 (*rows)[WORDS_PER_LANE];
 };

@@ -73,8 +73,8 @@ class HashGrid(torch.nn.Module):
 
         Args:
             points: ``[N, D]``, as for :func:`radius_search`.
-            cell_width: best the radius that will be searched. Any radius works, but one below 0.4 or
-                above 2 cell widths sorts the points again for each search.
+            cell_width: best the radius that will be searched. Any radius works, but one below 0.4
+                or above 2 cell widths sorts the points again for each search.
             batch: an integer for each point, in any order. Neighbours share it.
         """
         cells = torch.ops.spatial_hash._hash_grid_build(points, cell_width, batch)
@@ -126,8 +126,8 @@ class HashGrid(torch.nn.Module):
         points = self._built_points()
         derives = return_distances and needs_gradient(points, queries)
         index, row_splits, distances = torch.ops.spatial_hash._radius_search(
-            self._points, radius, queries, self._batch, query_batch, metric, inclusive, exclude_self,
-            return_distances and not derives, squared, sort, index_dtype,
+            self._points, radius, queries, self._batch, query_batch, metric, inclusive,
+            exclude_self, return_distances and not derives, squared, sort, index_dtype,
             self._cells, self._cell_width,
         )  # fmt: skip
         if derives:

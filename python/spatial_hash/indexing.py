@@ -29,7 +29,7 @@ def gather(values: Tensor, index: Tensor, fill: int | float = 0) -> Tensor:
     rows = values.index_select(0, index.reshape(-1).masked_fill(missing, 0))
     missing = missing.view([-1] + [1 for _ in row_shape])
     # TorchScript needs to be told which of the two it is.
-    if isinstance(fill, int):  # noqa: SIM108
+    if isinstance(fill, int):
         rows = rows.masked_fill(missing, fill)
     else:
         rows = rows.masked_fill(missing, fill)

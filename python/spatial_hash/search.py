@@ -51,8 +51,8 @@ def radius_search(
     The size of the result depends on the data, so on CUDA the call waits for the device, once.
 
     Args:
-        points: ``[N, D]`` with D of 1 to 3, float32 or float64. Half types are computed and returned
-            as float32. A point with NaN or infinity has no neighbours and is nobody's.
+        points: ``[N, D]`` with D of 1 to 3, float32 or float64. Half types are computed and
+            returned as float32. A point with NaN or infinity is in no pair.
         radius: positive and finite.
         queries: ``[Q, D]``, like ``points``. By default the points themselves.
         batch: an integer for each point, in any order. Neighbours share it.
@@ -93,8 +93,8 @@ def radius_knn(
 ) -> NearestNeighbors:
     """Finds up to ``k`` points within ``radius`` of each query.
 
-    The shapes are fixed, so the call never waits for the device and can be captured in a CUDA graph.
-    Read the padded ``index`` with :func:`gather`. The distances are differentiable in ``points`` and
+    The shapes are fixed, so the call never waits, and can be captured in a CUDA graph. Read the
+    padded ``index`` with :func:`gather`. The distances are differentiable in ``points`` and
     ``queries``, with gradient 0 at distance 0 and at padding.
 
     Args:

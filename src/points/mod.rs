@@ -74,9 +74,16 @@ impl Cloud {
             return Ok(self);
         };
         let (shape, dtype) = (batch.size(), batch.dtype_name());
-        ensure!(shape == [self.count as i64], "{name} must have shape [{}], got {shape:?}", self.count);
         ensure!(
-            matches!(batch.f_kind(), Ok(Kind::Uint8 | Kind::Int8 | Kind::Int16 | Kind::Int | Kind::Int64)),
+            shape == [self.count as i64],
+            "{name} must have shape [{}], got {shape:?}",
+            self.count
+        );
+        ensure!(
+            matches!(
+                batch.f_kind(),
+                Ok(Kind::Uint8 | Kind::Int8 | Kind::Int16 | Kind::Int | Kind::Int64)
+            ),
             "{name} must be uint8, int8, int16, int32 or int64, got {dtype}"
         );
         ensure_on(self.device, "points", name, batch)?;
@@ -137,7 +144,8 @@ impl Cloud {
 
 /// Also returns the bytes that it copied.
 fn packed_as(tensor: &Tensor, kind: Kind) -> Result<(Tensor, usize)> {
-    let packed = if tensor.kind() == kind { tensor.packed()? } else { tensor.f_to_kind(kind)?.packed()? };
+    let packed =
+        if tensor.kind() == kind { tensor.packed()? } else { tensor.f_to_kind(kind)?.packed()? };
     let copied = if packed.data_ptr() == tensor.data_ptr() { 0 } else { packed.addresses().len() };
     Ok((packed, copied))
 }

@@ -16,6 +16,11 @@ use crate::torch::{TensorExt, empty};
 const BYTES_PER_POINT: usize = 58;
 /// Few walks make more masks than this.
 const MAX_MASKS: usize = 32;
+/// Warps for each multiprocessor. Lanes test short runs alone, which wants the warps full; work that
+/// a warp does for one query at a time wants many of them.
+const FULL_WARPS: usize = 16;
+const MANY_WARPS: usize = 64;
+const LONG_ROW: u64 = 256;
 
 shared_constants! {
     const SEARCH_THREADS: u32 = 128;
@@ -127,7 +132,6 @@ kernel_struct! {
     struct SortRows {
         search: DeviceSearch,
         lists: DeviceLists,
-        by_index: bool,
     }
 }
 
@@ -158,8 +162,23 @@ impl<S, P: CudaType> CudaType for Launch<S, P> {
 }
 
 /// The settings of a program that includes `search/query.cuh`.
-pub const SETTINGS: &[&str] = &["REAL_BITS", "METRIC", "BATCHED", "EXCLUDE_COINCIDENT"];
-pub const SAMPLES: &[&[u32]] = &[&[32, METRIC_L2, 0, 0], &[64, METRIC_L1, 1, 1]];
+pub const SETTINGS: &[&str] =
+    &["REAL_BITS", "METRIC", "BATCHED", "EXCLUDE_COINCIDENT", "FILL", "WITH_DISTANCES", "BY_INDEX"];
+pub const SAMPLES: &[&[u32]] = &[&[32, METRIC_L2, 0, 0, 0, 0, 0], &[64, METRIC_L1, 1, 1, 1, 1, 1]];
+
+/// The settings that choose among a program's kernels, so that a call compiles only what it runs.
+#[derive(Clone, Copy, Default)]
+struct Variant {
+    fill: bool,
+    with_distances: bool,
+    by_index: bool,
+}
+
+impl Variant {
+    fn sorting(order: Order) -> Self {
+        Self { fill: true, with_distances: true, by_index: order == Order::Index }
+    }
+}
 
 /// What such a program needs before its files.
 pub fn declarations() -> String {
@@ -191,23 +210,32 @@ pub static SORT_ROWS_PROGRAM: Program = Program {
     settings: SETTINGS,
     samples: SAMPLES,
     declarations,
-    files: kernel_files!["points.cuh", "search/records.cuh", "search/query.cuh", "search/sort_rows.cu"],
+    files: kernel_files![
+        "points.cuh",
+        "search/records.cuh",
+        "search/query.cuh",
+        "search/sort_rows.cu"
+    ],
 };
 
 impl<S: Source> Search<'_, S> {
-    fn load(&self, program: &Program) -> Result<Kernels> {
+    fn load(&self, program: &Program, variant: Variant) -> Result<Kernels> {
         let points = self.points();
         let variant = [
             points.real_bits(),
             self.ball.metric as u32,
             points.is_batched().into(),
             (self.exclude == Exclude::Coincident).into(),
+            variant.fill.into(),
+            variant.with_distances.into(),
+            variant.by_index.into(),
         ];
         Stream::current(points.device)?.load(program, &variant)
     }
 
-    fn on_gpu(&self, stream: Stream) -> DeviceSearch {
-        let wanted_warps = stream.multiprocessors() * tune("WARPS", 16);
+    /// `warps` is how many each multiprocessor should get before a warp takes 32 queries.
+    fn on_gpu(&self, stream: Stream, warps: usize) -> DeviceSearch {
+        let wanted_warps = stream.multiprocessors() * warps;
         let queries_per_warp = 1 << (self.query_count() / wanted_warps).max(1).ilog2();
         DeviceSearch {
             records: self.source.records().on_gpu(),
@@ -221,11 +249,17 @@ impl<S: Source> Search<'_, S> {
         }
     }
 
-    fn launch<P: CudaType + Copy>(&self, kernels: Kernels, name: &'static str, grid: Option<Grid>, pass: P) -> Result<()> {
-        let search = self.on_gpu(kernels.stream);
-        let warps = search.query_count.div_ceil(search.queries_per_warp) as usize;
-        let grid = grid.unwrap_or(Grid::covering(32 * warps, SEARCH_THREADS));
-        kernels.launch(name, grid, Launch { search, source: self.source.on_gpu(self.ball), pass })
+    fn walk<P: CudaType + Copy>(
+        &self,
+        kernels: Kernels,
+        name: &'static str,
+        warps: usize,
+        pass: P,
+    ) -> Result<()> {
+        let search = self.on_gpu(kernels.stream, warps);
+        let threads = 32 * search.query_count.div_ceil(search.queries_per_warp) as usize;
+        let launch = Launch { search, source: self.source.on_gpu(self.ball), pass };
+        kernels.launch(name, Grid::covering(threads, SEARCH_THREADS), launch)
     }
 
     /// As many masks as the memory that is left holds.
@@ -237,12 +271,8 @@ impl<S: Source> Search<'_, S> {
             + self.query_order.as_ref().map_or(0, |order| order.addresses().len());
         // The smallest table is 32 KiB, however few the points.
         let allowed = BYTES_PER_POINT * points.count.max(queries) + (40 << 10);
-        (allowed.saturating_sub(used) / (4 * queries.max(1))).min(tune("MASKS", MAX_MASKS))
+        (allowed.saturating_sub(used) / (4 * queries.max(1))).min(MAX_MASKS)
     }
-}
-
-fn tune(name: &str, default: usize) -> usize {
-    std::env::var(format!("TUNE_{name}")).map_or(default, |v| v.parse().unwrap())
 }
 
 fn masks_of(masks: Option<&Tensor>) -> Masks {
@@ -250,17 +280,32 @@ fn masks_of(masks: Option<&Tensor>) -> Masks {
     Masks { words: DevicePtr::of_optional(masks), per_query }
 }
 
-pub(super) fn order_queries<S: Source>(search: &Search<S>, groups: usize, shift: u32, order: &Tensor) -> Result<()> {
+pub(super) fn order_queries<S: Source>(
+    search: &Search<S>,
+    groups: usize,
+    shift: u32,
+    order: &Tensor,
+) -> Result<()> {
     let sort = Sort::new(search.points().device, search.query_count(), groups)?;
     sort.clear()?;
     let pass = QueryKeys { sort: sort.keys(), shift };
-    search.launch(search.load(S::lists_program())?, "query_keys", Some(sort.keys_grid()), pass)?;
+    let kernels = search.load(S::lists_program(), Variant::default())?;
+    let launch = Launch {
+        search: search.on_gpu(kernels.stream, FULL_WARPS),
+        source: search.source.on_gpu(search.ball),
+        pass,
+    };
+    kernels.launch("query_keys", sort.keys_grid(), launch)?;
     sort.run(DevicePtr::of(order))
 }
 
-pub(super) fn count<S: Source>(search: &Search<S>, row_splits: Tensor, most_pairs: u64) -> Result<Counted> {
+pub(super) fn count<S: Source>(
+    search: &Search<S>,
+    row_splits: Tensor,
+    most_pairs: u64,
+) -> Result<Counted> {
     let (device, count) = (search.points().device, search.query_count());
-    let kernels = search.load(S::lists_program())?;
+    let kernels = search.load(S::lists_program(), Variant::default())?;
     let stream = kernels.stream;
     let tiles = count.div_ceil(SPLITS_TILE as usize).max(1);
     let status_words = empty(&[Status::WORDS + tiles], Kind::Int64, device)?;
@@ -273,15 +318,21 @@ pub(super) fn count<S: Source>(search: &Search<S>, row_splits: Tensor, most_pair
         stream.zero(counts, count)?;
     }
     let pass = CountPass { counts, status, masks: masks_of(masks.as_ref()), most_pairs };
-    search.launch(kernels, "count_neighbors", None, pass)?;
+    search.walk(kernels, "count_neighbors", FULL_WARPS, pass)?;
 
-    let rows = SumRows { counts, row_splits: DevicePtr::of(&row_splits), status, count: count as u32 };
+    let rows =
+        SumRows { counts, row_splits: DevicePtr::of(&row_splits), status, count: count as u32 };
     let grid = Grid { blocks: tiles, threads: SPLITS_THREADS };
     stream.load(&ROW_SPLITS_PROGRAM, &[])?.launch("sum_row_lengths", grid, rows)?;
     Ok(Counted { row_splits, status: status_words, masks })
 }
 
-pub(super) fn fill<S: Source>(search: &Search<S>, counted: &Counted, listing: Listing, lists: &Lists) -> Result<()> {
+pub(super) fn fill<S: Source>(
+    search: &Search<S>,
+    counted: &Counted,
+    listing: Listing,
+    lists: &Lists,
+) -> Result<()> {
     let lists = DeviceLists {
         row_splits: DevicePtr::of(&counted.row_splits),
         index: DevicePtr::of(&lists.index),
@@ -292,19 +343,29 @@ pub(super) fn fill<S: Source>(search: &Search<S>, counted: &Counted, listing: Li
     };
     let writes_slots = listing.order.is_some();
     let with_distances = listing.distances.is_some() && !writes_slots;
-    let name = if with_distances { "fill_with_distances" } else { "fill_indices" };
-    let pass = FillPass { lists, masks: masks_of(counted.masks.as_ref()), writes_slots };
-    search.launch(search.load(S::lists_program())?, name, None, pass)?;
+    let variant = Variant { fill: true, with_distances, by_index: false };
+    // The masks serve only a walk with the count's own warps, and long rows make little use of them.
+    let has_long_rows = lists.length > LONG_ROW * search.query_count() as u64;
+    let (warps, masks) =
+        if has_long_rows { (MANY_WARPS, None) } else { (FULL_WARPS, counted.masks.as_ref()) };
+    let pass = FillPass { lists, masks: masks_of(masks), writes_slots };
+    search.walk(search.load(S::lists_program(), variant)?, "fill_rows", warps, pass)?;
 
     let Some(order) = listing.order else {
         return Ok(());
     };
-    let kernels = search.load(&SORT_ROWS_PROGRAM)?;
-    let sort = SortRows { search: search.on_gpu(kernels.stream), lists, by_index: order == Order::Index };
+    let kernels = search.load(&SORT_ROWS_PROGRAM, Variant::sorting(order))?;
+    let sort = SortRows { search: search.on_gpu(kernels.stream, warps), lists };
     kernels.launch("sort_rows", Grid::covering(32 * search.query_count(), ROW_SORT_THREADS), sort)
 }
 
-pub(super) fn nearest(search: &Search<Cells>, k: usize, order: Order, report: Report, nearest: &Nearest) -> Result<()> {
+pub(super) fn nearest(
+    search: &Search<Cells>,
+    k: usize,
+    order: Order,
+    report: Report,
+    nearest: &Nearest,
+) -> Result<()> {
     let pass = NearestPass {
         index: DevicePtr::of(&nearest.index),
         counts: DevicePtr::of(&nearest.counts),
@@ -313,6 +374,10 @@ pub(super) fn nearest(search: &Search<Cells>, k: usize, order: Order, report: Re
         k: k as u32,
         report: report as u32,
     };
-    let name = if order == Order::Index { "keep_first" } else { "keep_nearest" };
-    search.launch(search.load(&cells::NEAREST_PROGRAM)?, name, None, pass)
+    search.walk(
+        search.load(&cells::NEAREST_PROGRAM, Variant::sorting(order))?,
+        "keep_nearest",
+        MANY_WARPS,
+        pass,
+    )
 }

@@ -108,7 +108,12 @@ pub struct Search<'a, S> {
 
 impl<'a, S: Source> Search<'a, S> {
     /// The queries must have passed [`Cloud::ensure_matches`].
-    pub fn new(source: &'a S, queries: Option<&'a Cloud>, ball: Ball, exclude: Exclude) -> Result<Self> {
+    pub fn new(
+        source: &'a S,
+        queries: Option<&'a Cloud>,
+        ball: Ball,
+        exclude: Exclude,
+    ) -> Result<Self> {
         let mut search = Self { source, queries, query_order: None, ball, exclude };
         if let Some(queries) = queries.filter(|queries| queries.count >= 1 << 14) {
             let mut order = empty(&[queries.count], Kind::Int, queries.device)?;
@@ -127,7 +132,8 @@ impl<'a, S: Source> Search<'a, S> {
 
     /// The index, the row splits and the distances.
     pub fn lists(&self, listing: Listing) -> Result<Vec<Tensor>> {
-        let distance_bytes = listing.distances.map_or(0, |_| self.points().kind.elt_size_in_bytes());
+        let distance_bytes =
+            listing.distances.map_or(0, |_| self.points().kind.elt_size_in_bytes());
         let most = self.most_pairs(listing.index_kind.elt_size_in_bytes() + distance_bytes);
         let counted = self.count(most)?;
         let lists = self.fill(&counted, self.pairs(&counted, most)?, listing)?;
@@ -160,7 +166,9 @@ impl<'a, S: Source> Search<'a, S> {
         };
         match device {
             _ if length == 0 => {}
-            Device::Cpu => with_real!(self.points(), cpu::fill(self, counted, listing, &mut lists))?,
+            Device::Cpu => {
+                with_real!(self.points(), cpu::fill(self, counted, listing, &mut lists))?
+            }
             _ => cuda::fill(self, counted, listing, &lists)?,
         }
         Ok(lists)
@@ -195,7 +203,9 @@ impl Search<'_, Cells<'_>> {
             truncated: result(&[rows], Kind::Bool, *device)?,
         };
         match device {
-            Device::Cpu => with_real!(self.points(), cpu::nearest(self, k, order, report, &mut nearest))?,
+            Device::Cpu => {
+                with_real!(self.points(), cpu::nearest(self, k, order, report, &mut nearest))?
+            }
             _ => cuda::nearest(self, k, order, report, &nearest)?,
         }
         Ok(nearest)

@@ -65,7 +65,9 @@ pub fn index_kind(call: &Call) -> Result<Kind> {
     match NAMES.get(call.get::<i64>("index_dtype")? as usize).copied() {
         Some("int32") => Ok(Kind::Int),
         Some("int64") => Ok(Kind::Int64),
-        name => bail!("index_dtype must be int32 or int64, got {}", name.unwrap_or("another dtype")),
+        name => {
+            bail!("index_dtype must be int32 or int64, got {}", name.unwrap_or("another dtype"))
+        }
     }
 }
 

@@ -25,12 +25,20 @@ struct Arrays {
     cell_ends: Tensor,
 }
 
-pub fn build(points: &Cloud, cell_width: f64, batch: Option<&Tensor>, dims: &[i64]) -> Result<Vec<Tensor>> {
+pub fn build(
+    points: &Cloud,
+    cell_width: f64,
+    batch: Option<&Tensor>,
+    dims: &[i64],
+) -> Result<Vec<Tensor>> {
     let &[x @ 1..=MAX_BUCKETS, y @ 1..=MAX_BUCKETS, z @ 1..=MAX_BUCKETS] = dims else {
         bail!("dims must be three positive integers, got {dims:?}");
     };
     let buckets = (x * y).saturating_mul(z);
-    ensure!(buckets <= MAX_BUCKETS, "dims must have a product of at most {MAX_BUCKETS}, got {dims:?}");
+    ensure!(
+        buckets <= MAX_BUCKETS,
+        "dims must have a product of at most {MAX_BUCKETS}, got {dims:?}"
+    );
     let dims = [x, y, z].map(|dim| dim as i32);
     // Within a bucket Warp orders by group, read as unsigned, and then by index.
     let by_group = batch.map(|batch| {
@@ -93,7 +101,9 @@ fn sort_on_cpu<T: Real>(sorter: &Sorter, arrays: &mut Arrays) -> Result<()> {
     let starts = arrays.cell_starts.as_mut_slice::<u32>()?.chunks_mut(CHUNK);
     let ends = arrays.cell_ends.as_mut_slice::<u32>()?.chunks_mut(CHUNK);
     workers.for_each(starts.zip(ends).enumerate(), |(chunk, (starts, ends))| {
-        for ((start, end), split) in starts.iter_mut().zip(ends).zip(splits[chunk * CHUNK..].windows(2)) {
+        for ((start, end), split) in
+            starts.iter_mut().zip(ends).zip(splits[chunk * CHUNK..].windows(2))
+        {
             (*start, *end) = if split[0] == split[1] { (0, 0) } else { (split[0], split[1]) };
         }
     });

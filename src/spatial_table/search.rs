@@ -44,12 +44,19 @@ pub fn run(call: &Call) -> Result<Vec<Tensor>> {
     let query_rows = splits("queries_row_splits", Kind::Int64, queries.count, "queries")?;
     let what = "buckets in hash_table_cell_splits";
     let buckets = splits("hash_table_splits", Kind::Int, cell_splits.numel() - 1, what)?;
-    for (name, length) in [("queries_row_splits", query_rows.len()), ("hash_table_splits", buckets.len())] {
+    for (name, length) in
+        [("queries_row_splits", query_rows.len()), ("hash_table_splits", buckets.len())]
+    {
         let expected = point_rows.len();
-        ensure!(length == expected, "{name} must be as long as points_row_splits, {expected}, got {length}");
+        ensure!(
+            length == expected,
+            "{name} must be as long as points_row_splits, {expected}, got {length}"
+        );
     }
     if let Some(item) = buckets.windows(2).position(|pair| pair[0] == pair[1]) {
-        anyhow::bail!("hash_table_splits must give each batch item a bucket, got none for item {item}");
+        anyhow::bail!(
+            "hash_table_splits must give each batch item a bucket, got none for item {item}"
+        );
     }
 
     let mut words = empty(&[records::words(&points)], Kind::Int, points.device)?;
@@ -58,7 +65,11 @@ pub fn run(call: &Call) -> Result<Vec<Tensor>> {
         records: Records { points: &points, words: &words },
         cell_splits: &cell_splits,
         query_items: Items { rows: &query_rows, buckets: &buckets },
-        cells_per_unit: if points.is_double() { cells_per_unit(radius) } else { cells_per_unit::<f32>(radius).into() },
+        cells_per_unit: if points.is_double() {
+            cells_per_unit(radius)
+        } else {
+            cells_per_unit::<f32>(radius).into()
+        },
         on_gpu: None,
     };
     let point_items = Items { rows: &point_rows, buckets: &buckets };
@@ -70,14 +81,24 @@ pub fn run(call: &Call) -> Result<Vec<Tensor>> {
     }
 
     let ball = with_real!(points, Ball::new(radius, metric, true));
-    let exclude = if call.get("ignore_query_point")? { Exclude::Coincident } else { Exclude::Nothing };
+    let exclude =
+        if call.get("ignore_query_point")? { Exclude::Coincident } else { Exclude::Nothing };
     Search::new(&table, Some(&queries), ball, exclude)?.lists(listing)
 }
 
-fn table_array(call: &Call, name: &str, points: &Cloud, lengths: std::ops::RangeInclusive<usize>) -> Result<Tensor> {
+fn table_array(
+    call: &Call,
+    name: &str,
+    points: &Cloud,
+    lengths: std::ops::RangeInclusive<usize>,
+) -> Result<Tensor> {
     let array: &Tensor = call.get(name)?;
     ensure_on(points.device, "points", name, array)?;
-    ensure!(array.f_kind().ok() == Some(Kind::Int), "{name} must be int32, got {}", array.dtype_name());
+    ensure!(
+        array.f_kind().ok() == Some(Kind::Int),
+        "{name} must be int32, got {}",
+        array.dtype_name()
+    );
     let (shape, (least, most)) = (array.size(), lengths.clone().into_inner());
     ensure!(
         matches!(shape[..], [length] if lengths.contains(&(length as usize))),
@@ -164,8 +185,13 @@ fn check_on_cpu<T: Real>(table: &Table, items: Items) -> Result<u64> {
             if index as usize >= records.count {
                 fault |= BAD_INDEX;
             } else if is_finite(point) {
-                let bucket = items.buckets_of(index as usize).of_point(point, cells_per_unit) as usize;
-                fault |= if (splits[bucket]..splits[bucket + 1]).contains(&slot) { 0 } else { MISPLACED };
+                let bucket =
+                    items.buckets_of(index as usize).of_point(point, cells_per_unit) as usize;
+                fault |= if (splits[bucket]..splits[bucket + 1]).contains(&slot) {
+                    0
+                } else {
+                    MISPLACED
+                };
             }
         }
         faults.fetch_or(fault, Relaxed);
@@ -210,7 +236,8 @@ impl<T: Real> Runs<T> for HostTable<'_, T> {
     fn list(&self, query: &Query<T>, runs: &mut Vec<Run>) {
         let buckets = self.items.buckets_of(query.index);
         let run = |first: u32, count| [first, first + count].map(|k| self.cell_splits[k as usize]);
-        let [Some(x), Some(y), Some(z)] = query.point.map(|coordinate| self.cells(coordinate)) else {
+        let [Some(x), Some(y), Some(z)] = query.point.map(|coordinate| self.cells(coordinate))
+        else {
             return runs.push(run(buckets.first, buckets.count));
         };
         for &z in &z.0[..z.1] {
@@ -273,11 +300,19 @@ pub static CHECK_PROGRAM: Program = Program {
         let shared = [records::declarations(), layout::declarations(), constants()];
         shared.concat() + &DeviceTable::declaration() + &CheckTable::declaration()
     },
-    files: kernel_files!["points.cuh", "search/records.cuh", "spatial_table/layout.cuh", "spatial_table/check.cu"],
+    files: kernel_files![
+        "points.cuh",
+        "search/records.cuh",
+        "spatial_table/layout.cuh",
+        "spatial_table/check.cu"
+    ],
 };
 
 /// The count reads the findings, and passes them to the host with its total.
-fn check_on_gpu(table: &Table, point_items: Items) -> Result<(DeviceTable, Tensor, Option<Tensor>)> {
+fn check_on_gpu(
+    table: &Table,
+    point_items: Items,
+) -> Result<(DeviceTable, Tensor, Option<Tensor>)> {
     let points = table.records.points;
     let kernels = Stream::current(points.device)?.load(&CHECK_PROGRAM, &[points.real_bits()])?;
     let findings = empty(&[2], Kind::Int64, points.device)?;
@@ -291,8 +326,13 @@ fn check_on_gpu(table: &Table, point_items: Items) -> Result<(DeviceTable, Tenso
     };
     kernels.stream.zero(of_points.findings, 2)?;
     let blocks = points.count.max(table.cell_splits.numel()).div_ceil(CHECK_THREADS as usize);
-    let grid = Grid { blocks: blocks.min(8 * kernels.stream.multiprocessors()), threads: CHECK_THREADS };
-    kernels.launch("check_table", grid, CheckTable { table: of_points, records: table.records.on_gpu() })?;
+    let grid =
+        Grid { blocks: blocks.min(8 * kernels.stream.multiprocessors()), threads: CHECK_THREADS };
+    kernels.launch(
+        "check_table",
+        grid,
+        CheckTable { table: of_points, records: table.records.on_gpu() },
+    )?;
     let (items, query_splits) = table.query_items.upload(points.device)?;
     Ok((DeviceTable { items, ..of_points }, findings, query_splits))
 }

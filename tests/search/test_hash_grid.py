@@ -7,10 +7,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from neighbor_reference import assert_same, brute_force
-from support import no_waiting
 
+from neighbor_reference import assert_same, brute_force
 from spatial_hash import HashGrid, radius_knn, radius_search
+from support import no_waiting
 
 
 def warp_arrays(grid):

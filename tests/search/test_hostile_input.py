@@ -5,8 +5,8 @@ import math
 
 import pytest
 import torch
-from neighbor_reference import assert_same, brute_force
 
+from neighbor_reference import assert_same, brute_force
 from spatial_hash import radius_knn, radius_search
 
 ops = torch.ops.spatial_hash

@@ -8,11 +8,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from neighbor_reference import OPEN3D_CASES, assert_same, brute_force, by_index, load_open3d_case
 from scipy.spatial import cKDTree
-from support import threads
 
+from neighbor_reference import OPEN3D_CASES, assert_same, brute_force, by_index, load_open3d_case
 from spatial_hash import HashGrid, edge_index, gather, radius_knn, radius_search
+from support import threads
 
 
 def first_k(lists, k):

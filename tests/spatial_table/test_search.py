@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+
 from neighbor_reference import (
     OPEN3D_CASES,
     assert_same,
@@ -12,7 +13,6 @@ from neighbor_reference import (
     load_open3d_case,
     splits_of,
 )
-
 from spatial_hash import radius_search
 
 ops = torch.ops.spatial_hash

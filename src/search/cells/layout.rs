@@ -125,7 +125,8 @@ impl Layout {
         for (point, item) in samples {
             low = [0, 1, 2].map(|axis| low[axis].min(point[axis]));
             high = [0, 1, 2].map(|axis| high[axis].max(point[axis]));
-            (first_item, last_item, finite) = (first_item.min(item), last_item.max(item), finite + 1);
+            (first_item, last_item, finite) =
+                (first_item.min(item), last_item.max(item), finite + 1);
         }
         if finite < MIN_FINITE_SAMPLES {
             return Self::SCATTERED;

@@ -57,8 +57,14 @@ impl<'a> Cells<'a> {
             "cells must be int32 of shape [{length}] for these points, got {} of shape {shape:?}",
             words.dtype_name()
         );
-        let words = if words.is_packed(16) { words.shallow_clone() } else { words.packed_copy()? };
-        Ok(Self { points, scale: with_real!(points, Scale::new(cell_width)), words, is_untrusted: true })
+        let words =
+            if words.is_packed(16) { words.shallow_clone() } else { words.packed_copy()? };
+        Ok(Self {
+            points,
+            scale: with_real!(points, Scale::new(cell_width)),
+            words,
+            is_untrusted: true,
+        })
     }
 
     pub fn into_tensor(self) -> Tensor {
@@ -79,7 +85,8 @@ impl<'a> Cells<'a> {
 
     fn sort_on_gpu(&self, ids: &Tensor) -> Result<()> {
         let points = self.points;
-        let kernels = Stream::current(points.device)?.load(&BUILD_PROGRAM, &[points.real_bits()])?;
+        let kernels =
+            Stream::current(points.device)?.load(&BUILD_PROGRAM, &[points.real_bits()])?;
         let sort = Sort::new(points.device, points.count, bucket_count(points.count) + 1)?;
         let cells = self.device_cells(0.0);
         sort.clear()?;
@@ -193,10 +200,16 @@ pub static BUILD_PROGRAM: Program = Program {
     settings: &["REAL_BITS"],
     samples: &[&[32], &[64]],
     declarations: || {
-        let shared = [bucket_sort::cuda::declarations(), DeviceCloud::declaration(), declarations()];
+        let shared =
+            [bucket_sort::cuda::declarations(), DeviceCloud::declaration(), declarations()];
         shared.concat() + &CellKeys::declaration()
     },
-    files: kernel_files!["points.cuh", "bucket_sort/keys.cuh", "search/cells.cuh", "search/build.cu"],
+    files: kernel_files![
+        "points.cuh",
+        "bucket_sort/keys.cuh",
+        "search/cells.cuh",
+        "search/build.cu"
+    ],
 };
 
 /// A program that searches cells, with `$kernels` after what all of them share.

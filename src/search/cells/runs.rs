@@ -61,7 +61,8 @@ impl Span {
         if error >= 0.5 {
             return Self { first, last, low: 0.0, high: last as f32 + 1.0 };
         }
-        let (centre, slack) = ((scaled - T::of_integer(first)).widened() as f32, 1.5 * error + 1e-4);
+        let (centre, slack) =
+            ((scaled - T::of_integer(first)).widened() as f32, 1.5 * error + 1e-4);
         Self { first, last, low: centre - slack, high: centre + slack }
     }
 

@@ -15,7 +15,8 @@ pub fn test_f32(group: &Group<f32>, test: Test<f32>) -> u32 {
     let (a, b, c, d) = (pair(0), pair(1), pair(2), pair(3));
     let (xy_low, xy_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d));
     let (z_low, z_high) = (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d));
-    let from_centre = |values, axis: usize| _mm256_sub_ps(values, _mm256_set1_ps(test.centre[axis]));
+    let from_centre =
+        |values, axis: usize| _mm256_sub_ps(values, _mm256_set1_ps(test.centre[axis]));
     let x = from_centre(_mm256_shuffle_ps::<0x44>(xy_low, xy_high), 0);
     let y = from_centre(_mm256_shuffle_ps::<0xee>(xy_low, xy_high), 1);
     let z = from_centre(_mm256_shuffle_ps::<0x44>(z_low, z_high), 2);
@@ -40,7 +41,8 @@ pub fn test_f64(group: &Group<f64>, test: Test<f64>) -> u32 {
 fn test_four(group: &Group<f64>, first: usize, test: Test<f64>) -> u32 {
     let half = |i: usize, axis: usize| cast([group[first + i][axis], group[first + i][axis + 1]]);
     let pair = |i: usize, axis| _mm256_set_m128d(half(i + 2, axis), half(i, axis));
-    let from_centre = |values, axis: usize| _mm256_sub_pd(values, _mm256_set1_pd(test.centre[axis]));
+    let from_centre =
+        |values, axis: usize| _mm256_sub_pd(values, _mm256_set1_pd(test.centre[axis]));
     let x = from_centre(_mm256_unpacklo_pd(pair(0, 0), pair(1, 0)), 0);
     let y = from_centre(_mm256_unpackhi_pd(pair(0, 0), pair(1, 0)), 1);
     let z = from_centre(_mm256_unpacklo_pd(pair(0, 2), pair(1, 2)), 2);

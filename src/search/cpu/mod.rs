@@ -65,7 +65,9 @@ impl<'a, T: Pod> Rows<'a, T> {
     unsafe fn row(&self, range: Range<usize>) -> &mut [T] {
         assert!(range.start <= range.end && range.end <= self.all.len());
         // SAFETY: the range is within the slice, and the caller has it to itself.
-        unsafe { std::slice::from_raw_parts_mut(self.all.cast::<T>().add(range.start), range.len()) }
+        unsafe {
+            std::slice::from_raw_parts_mut(self.all.cast::<T>().add(range.start), range.len())
+        }
     }
 
     #[inline(always)]
@@ -93,10 +95,19 @@ pub(super) fn order_queries<T: Coordinate>(
         }
     })?;
     let mut starts = empty(&[groups + 1], Kind::Int, Device::Cpu)?;
-    bucket_sort::cpu::sort(&walk.workers, keys.as_slice()?, order.as_mut_slice()?, starts.as_mut_slice()?)
+    bucket_sort::cpu::sort(
+        &walk.workers,
+        keys.as_slice()?,
+        order.as_mut_slice()?,
+        starts.as_mut_slice()?,
+    )
 }
 
-pub(super) fn count<T: Coordinate>(search: &Search<impl Source>, mut row_splits: Tensor, most: u64) -> Result<Counted> {
+pub(super) fn count<T: Coordinate>(
+    search: &Search<impl Source>,
+    mut row_splits: Tensor,
+    most: u64,
+) -> Result<Counted> {
     let splits = row_splits.as_mut_slice::<u64>()?;
     count_rows(&Walk::<T>::new(search)?, &mut splits[1..], most);
     splits[0] = 0;
@@ -122,7 +133,12 @@ fn count_rows<T: Coordinate>(walk: &Walk<T>, lengths: &mut [u64], most: u64) {
     });
 }
 
-pub(super) fn fill<T: Coordinate>(search: &Search<impl Source>, counted: &Counted, listing: Listing, lists: &mut Lists) -> Result<()> {
+pub(super) fn fill<T: Coordinate>(
+    search: &Search<impl Source>,
+    counted: &Counted,
+    listing: Listing,
+    lists: &mut Lists,
+) -> Result<()> {
     let (walk, splits) = (Walk::<T>::new(search)?, counted.row_splits.as_slice()?);
     let distances = Rows::new(&mut lists.distances)?;
     if listing.index_kind == Kind::Int64 {
@@ -171,15 +187,31 @@ fn fill_rows<T: Coordinate, I: Pod + Send + From<u32>>(
     });
 }
 
-fn write_keys<T: Coordinate, I: From<u32>>(keys: &[T::Key], report: Report, index: &mut [I], distances: &mut [T]) {
+fn write_keys<T: Coordinate, I: From<u32>>(
+    keys: &[T::Key],
+    report: Report,
+    index: &mut [I],
+    distances: &mut [T],
+) {
     index.iter_mut().zip(keys).for_each(|(index, &key)| *index = T::of_key(key).1.into());
-    distances.iter_mut().zip(keys).for_each(|(distance, &key)| *distance = report.of(T::of_key(key).0));
+    distances
+        .iter_mut()
+        .zip(keys)
+        .for_each(|(distance, &key)| *distance = report.of(T::of_key(key).0));
 }
 
-pub(super) fn nearest<T: Coordinate>(search: &Search<impl Source>, k: usize, order: Order, report: Report, nearest: &mut Nearest) -> Result<()> {
+pub(super) fn nearest<T: Coordinate>(
+    search: &Search<impl Source>,
+    k: usize,
+    order: Order,
+    report: Report,
+    nearest: &mut Nearest,
+) -> Result<()> {
     let walk = Walk::<T>::new(search)?;
-    let (index, distances) = (Rows::<u32>::new(&mut nearest.index)?, Rows::<T>::new(&mut nearest.distances)?);
-    let (counts, truncated) = (Rows::<u32>::new(&mut nearest.counts)?, Rows::<u8>::new(&mut nearest.truncated)?);
+    let (index, distances) =
+        (Rows::<u32>::new(&mut nearest.index)?, Rows::<T>::new(&mut nearest.distances)?);
+    let (counts, truncated) =
+        (Rows::<u32>::new(&mut nearest.counts)?, Rows::<u8>::new(&mut nearest.truncated)?);
     let row_of = |query: usize| query * k..(query + 1) * k;
     walk.for_each(|position, finder| {
         let upcoming = row_of(walk.index_at(position + AHEAD));
@@ -190,7 +222,12 @@ pub(super) fn nearest<T: Coordinate>(search: &Search<impl Source>, k: usize, ord
         let (row, own) = (row_of(query.index), query.index..query.index + 1);
         // SAFETY: each query is visited once and has an index of its own.
         let (index, distances, count, truncated) = unsafe {
-            (index.row(row.clone()), distances.row(row), counts.row(own.clone()), truncated.row(own))
+            (
+                index.row(row.clone()),
+                distances.row(row),
+                counts.row(own.clone()),
+                truncated.row(own),
+            )
         };
         let (found, keys) = finder.first(&query, k, order);
         write_keys(keys, report, index, distances);

@@ -110,7 +110,9 @@ impl Scanner {
             // SAFETY: the features were just detected.
             return unsafe { self.scan_avx2::<T, COLLECT>(records, runs, query.own_slot, test) };
         }
-        self.scan_with::<T, COLLECT>(records, runs, query.own_slot, |group| test_portably(group, test))
+        self.scan_with::<T, COLLECT>(records, runs, query.own_slot, |group| {
+            test_portably(group, test)
+        })
     }
 
     #[cfg(target_arch = "x86_64")]
@@ -123,7 +125,9 @@ impl Scanner {
         test: Test<T>,
     ) -> usize {
         // SAFETY: this function runs only with AVX2.
-        self.scan_with::<T, COLLECT>(records, runs, own_slot, |group| unsafe { T::test_avx2(group, test) })
+        self.scan_with::<T, COLLECT>(records, runs, own_slot, |group| unsafe {
+            T::test_avx2(group, test)
+        })
     }
 
     #[inline(always)]
@@ -163,7 +167,8 @@ impl Scanner {
                 let own = 1u32 << own_slot.wrapping_sub(first).min(GROUP);
                 let hits = (test(group) & in_run & !own) as u8;
                 if COLLECT {
-                    let slots = POSITIONS[hits as usize].map(|position| first + u32::from(position));
+                    let slots =
+                        POSITIONS[hits as usize].map(|position| first + u32::from(position));
                     collected[found..][..GROUP as usize].copy_from_slice(&slots);
                 }
                 found += u32::from(hits).count_ones() as usize;

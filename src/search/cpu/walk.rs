@@ -66,7 +66,12 @@ impl<'a, T: Coordinate> Walk<'a, T> {
         let index = self.index_at(position);
         if let Some(queries) = self.queries {
             queries.prefetch(self.index_at(position + 8));
-            return Query { point: queries.point(index), item: queries.item(index), index, own_slot: NO_SLOT };
+            return Query {
+                point: queries.point(index),
+                item: queries.item(index),
+                index,
+                own_slot: NO_SLOT,
+            };
         }
         Query {
             point: point_of(&self.records.records[position]),
@@ -81,7 +86,13 @@ impl<'a, T: Coordinate> Walk<'a, T> {
         // Tasks are short, because a few neighbouring queries may hold most of the work.
         let task = (self.count / (16 * self.workers.count())).clamp(1, 512);
         self.workers.for_each((0..self.count).step_by(task), |first| {
-            let mut finder = Finder { walk: self, scanner: Scanner::new(), runs: vec![], keys: vec![], by_index: vec![] };
+            let mut finder = Finder {
+                walk: self,
+                scanner: Scanner::new(),
+                runs: vec![],
+                keys: vec![],
+                by_index: vec![],
+            };
             (first..self.count.min(first + task)).for_each(|position| visit(position, &mut finder));
         });
     }
@@ -134,7 +145,8 @@ impl<T: Coordinate> Finder<'_, T> {
         if !self.must_filter() {
             return found;
         }
-        let (Walk { records, exclude, .. }, hits, mut kept) = (self.walk, &mut self.scanner.hits, 0);
+        let (Walk { records, exclude, .. }, hits, mut kept) =
+            (self.walk, &mut self.scanner.hits, 0);
         for i in 0..found {
             let slot = hits[i] as usize;
             let is_foreign = records.items.get(slot).is_some_and(|&item| item != query.item);
