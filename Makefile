@@ -29,9 +29,10 @@ test-installed: cpp-example
 
 # Needs cargo-fuzz and a nightly Rust.
 SECONDS ?= 180
+FUZZ_OPTIONS := -timeout=60 -max_len=600 -len_control=0
 fuzz: $(VENV)/installed
 	set -e; for target in $$(cargo fuzz list); do \
-		$(WITH_TORCH) cargo +nightly fuzz run $$target -- -max_total_time=$(SECONDS) -timeout=30; \
+		$(WITH_TORCH) cargo +nightly fuzz run $$target -- -max_total_time=$(SECONDS) $(FUZZ_OPTIONS); \
 	done
 
 demo: build

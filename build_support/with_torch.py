@@ -26,6 +26,11 @@ class Torch:
     def release(self) -> tuple[int, ...]:
         return tuple(int(part) for part in self.version.split(".")[:2])
 
+    @property
+    def prefix(self) -> Path:
+        """What holds include/ and lib/: a wheel's own folder, or the conda environment."""
+        return (self.folder / "lib/libtorch_cpu.so").resolve().parents[1]
+
 
 def find_torch() -> Torch | None:
     """The torch of the environment that is being installed into, without importing it."""
@@ -58,7 +63,7 @@ def cargo_environment(torch: Torch) -> dict[str, str]:
 
     environment = {
         # Left to itself, torch-sys would ask whichever `python` is first on PATH.
-        "LIBTORCH": str(torch.folder),
+        "LIBTORCH": str(torch.prefix),
         "LIBTORCH_CXX11_ABI": "1",
         "PYO3_PYTHON": sys.executable,
         "PYO3_BUILD_EXTENSION_MODULE": "1",
