@@ -24,7 +24,7 @@ const OPERATORS: &[&[torch::Operator]] = &[
 ];
 
 /// Every CUDA program, so that a machine with no GPU can still compile them all.
-#[cfg(feature = "python")]
+#[cfg_attr(not(feature = "python"), expect(dead_code))]
 const PROGRAMS: &[&cuda::Program] = &[
     &bucket_sort::cuda::PROGRAM,
     &hashmap::containers::PROGRAM,

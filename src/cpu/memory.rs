@@ -35,6 +35,21 @@ pub fn prefetch_address<T>(address: *const T) {
     let _ = address;
 }
 
+/// What [`make_room`] unwinds with. The call then raises torch's `OutOfMemoryError`.
+pub struct OutOfMemory {
+    pub bytes: usize,
+}
+
+/// `Vec::reserve` for a length that follows the input, where that would abort the process for want
+/// of memory. This unwinds instead, from any worker, so it is not for a call that changes a map.
+#[inline]
+pub fn make_room<T>(items: &mut Vec<T>, additional: usize) {
+    if items.try_reserve(additional).is_err() {
+        let bytes = (items.len() + additional) * size_of::<T>();
+        std::panic::resume_unwind(Box::new(OutOfMemory { bytes }));
+    }
+}
+
 /// The machine's memory, in bytes.
 pub fn physical_memory() -> usize {
     // SAFETY: `sysconf` only reads the system's settings.

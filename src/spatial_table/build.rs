@@ -6,6 +6,7 @@ use tch::{Device, Kind, Tensor};
 use super::layout::{self, DeviceItems, Items, MAX_BUCKETS, cells_per_unit, read_splits};
 use crate::bucket_sort::cuda::{Sort, SortKeys};
 use crate::bucket_sort::{self, cpu};
+use crate::cpu::make_room;
 use crate::cuda::{DevicePtr, Program, Stream, kernel_files, kernel_struct};
 use crate::points::{Cloud, DeviceCloud, Real, ensure_length, with_real};
 use crate::torch::{Call, TensorExt, empty};
@@ -36,6 +37,7 @@ fn bucket_splits(rows: &[u32], factor: f64, most: i64) -> Result<Vec<u32>> {
     );
     ensure!(most >= 1, "max_hash_table_size must be at least 1, got {most}");
     let mut splits = vec![0];
+    make_room(&mut splits, rows.len() - 1);
     let mut total = 0usize;
     for item in rows.windows(2) {
         let size = (factor * f64::from(item[1] - item[0])) as i64;

@@ -4,6 +4,7 @@
 use anyhow::{Result, ensure};
 use tch::{Device, Kind, Tensor};
 
+use crate::cpu::make_room;
 use crate::cuda::{DevicePtr, kernel_struct, shared_constants};
 use crate::points::Real;
 use crate::torch::TensorExt;
@@ -78,7 +79,10 @@ pub fn read_splits(
         let (before, after) = (pair[0], pair[1]);
         ensure!(before <= after, "{}, got {before} at [{position}] and then {after}", rule());
     }
-    Ok(splits.iter().map(|&split| split as u32).collect())
+    let mut narrowed = vec![];
+    make_room(&mut narrowed, splits.len());
+    narrowed.extend(splits.iter().map(|&split| split as u32));
+    Ok(narrowed)
 }
 
 /// The batch items: item `b` owns `rows[b]..rows[b + 1]` and `buckets[b]..buckets[b + 1]`.
@@ -104,7 +108,9 @@ impl Items<'_> {
     pub fn upload(self, device: Device) -> Result<(DeviceItems, Option<Tensor>)> {
         let count = self.rows.len() - 1;
         let splits = (count > 1).then(|| {
-            let both = [self.rows, self.buckets].concat();
+            let mut both: Vec<u32> = vec![];
+            make_room(&mut both, 2 * self.rows.len());
+            both.extend(self.rows.iter().chain(self.buckets));
             // The driver has read pageable memory by the time that even an asynchronous copy returns.
             Tensor::f_from_slice::<i32>(bytemuck::cast_slice(&both))?.f_to_device_(
                 device,

@@ -8,6 +8,7 @@ use tch::{Device, Kind, TchError, Tensor};
 use torch_sys::C_tensor;
 
 use super::call::{Call, Operator, Value};
+use crate::cpu::OutOfMemory;
 
 /// Borrowed UTF-8.
 #[repr(C)]
@@ -246,6 +247,10 @@ extern "C" fn spatial_hash_call(
 /// A panic that left `extern "C"` would abort the process.
 fn catch_panic<T>(run: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
+        if let Some(OutOfMemory { bytes }) = panic.downcast_ref() {
+            let message = format!("out of memory: tried to allocate {bytes} bytes on the host");
+            return Err(TchError::Torch(message).into());
+        }
         let message = panic.downcast_ref::<String>().map(String::as_str);
         let message = message.or(panic.downcast_ref::<&str>().copied());
         Err(anyhow!("internal error: {}", message.unwrap_or("a panic with no message")))

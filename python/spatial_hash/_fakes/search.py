@@ -3,6 +3,8 @@ import math
 import torch
 from torch import Tensor
 
+from .register import register_fake
+
 
 def _real(points: Tensor) -> torch.dtype:
     return torch.float64 if points.dtype == torch.float64 else torch.float32
@@ -19,7 +21,7 @@ def neighbor_lists(
     )
 
 
-@torch.library.register_fake("spatial_hash::_radius_search")
+@register_fake("spatial_hash::_radius_search")
 def _radius_search(
     points: Tensor,
     radius: float,
@@ -39,7 +41,7 @@ def _radius_search(
     return neighbor_lists(points, queries, index_dtype, return_distances)
 
 
-@torch.library.register_fake("spatial_hash::_radius_knn")
+@register_fake("spatial_hash::_radius_knn")
 def _radius_knn(
     points: Tensor, radius: float, k: int, queries: Tensor | None, *options: object
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -52,7 +54,7 @@ def _radius_knn(
     )
 
 
-@torch.library.register_fake("spatial_hash::_hash_grid_build")
+@register_fake("spatial_hash::_hash_grid_build")
 def _hash_grid_build(points: Tensor, cell_width: float, batch: Tensor | None) -> Tensor:
     # As `word_count` in src/search/cells/mod.rs; a test holds the two together.
     count = points.shape[0]
@@ -61,7 +63,7 @@ def _hash_grid_build(points: Tensor, cell_width: float, batch: Tensor | None) ->
     return points.new_empty(records + 8 + buckets + 2, dtype=torch.int32)
 
 
-@torch.library.register_fake("spatial_hash::_hash_grid_buckets")
+@register_fake("spatial_hash::_hash_grid_buckets")
 def _hash_grid_buckets(
     points: Tensor, cell_width: float, batch: Tensor | None, dims: list[int]
 ) -> tuple[Tensor, ...]:

@@ -1,10 +1,11 @@
 import torch
 from torch import Tensor
 
+from .register import register_fake
 from .search import neighbor_lists
 
 
-@torch.library.register_fake("spatial_hash::build_spatial_hash_table")
+@register_fake("spatial_hash::build_spatial_hash_table")
 def _build_spatial_hash_table(
     points: Tensor,
     radius: float,
@@ -21,7 +22,7 @@ def _build_spatial_hash_table(
     )
 
 
-@torch.library.register_fake("spatial_hash::fixed_radius_search")
+@register_fake("spatial_hash::fixed_radius_search")
 def _fixed_radius_search(
     points: Tensor,
     queries: Tensor,

@@ -1,6 +1,7 @@
 //! The inner loop of every CPU search: testing runs of slots, a group at a time.
 
 use super::{Query, Run};
+use crate::cpu::make_room;
 use crate::points::Real;
 use crate::search::Metric;
 use crate::search::records::{GROUP, HostRecords, Record, point_of};
@@ -158,6 +159,8 @@ impl Scanner {
 
             let room = found + (queued + 1) * GROUP as usize;
             if COLLECT && self.hits.len() < room {
+                let more = 2 * room - self.hits.len();
+                make_room(&mut self.hits, more);
                 self.hits.resize(2 * room, 0);
             }
             let collected = &mut self.hits[..];

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::scan::{Coordinate, Scanner, Test};
 use super::{Query, Run, Runs};
-use crate::cpu::Workers;
+use crate::cpu::{Workers, make_room};
 use crate::points::{HostCloud, is_finite};
 use crate::search::records::{HostRecords, index_of, point_of};
 use crate::search::{Exclude, Metric, Order, Search, Source};
@@ -31,7 +31,9 @@ impl<'a, T: Coordinate> Walk<'a, T> {
     pub fn new<S: Source>(search: &'a Search<S>) -> Result<Self> {
         let (records, count) = (search.source.records().on_cpu()?, search.query_count());
         if search.queries.is_none() && search.source.is_untrusted() {
-            let mut seen = vec![false; count];
+            let mut seen = vec![];
+            make_room(&mut seen, count);
+            seen.resize(count, false);
             let is_new = |record| {
                 let seen = seen.get_mut(index_of(record) as usize);
                 seen.is_some_and(|seen| !std::mem::replace(seen, true))
@@ -167,12 +169,14 @@ impl<T: Coordinate> Finder<'_, T> {
             T::key(measure, index)
         };
         self.keys.clear();
+        make_room(&mut self.keys, if order == Order::Distance { found } else { found.min(k) });
         if order == Order::Distance {
             self.keys.extend(slots.map(|&slot| key(slot)));
             keep_least(&mut self.keys, k);
         } else {
             let index = |slot| u64::from(index_of(&walk.records.records[slot as usize]));
             self.by_index.clear();
+            make_room(&mut self.by_index, found);
             self.by_index.extend(slots.map(|&slot| index(slot) << 32 | u64::from(slot)));
             keep_least(&mut self.by_index, k);
             self.keys.extend(self.by_index.iter().map(|&pair| key(pair as u32)));
