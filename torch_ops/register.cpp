@@ -70,6 +70,10 @@ class Arguments {
   std::list<std::vector<double>> float_lists_;
 };
 
+bool is_written(const c10::Argument& declared) {
+  return declared.alias_info() && declared.alias_info()->isWrite();
+}
+
 // Rust takes a tensor to be the bytes at its address. This makes that so, or refuses the tensor.
 void expose_memory(const c10::OperatorHandle& op, const c10::Argument& declared,
                    at::Tensor& tensor) {
@@ -81,11 +85,12 @@ void expose_memory(const c10::OperatorHandle& op, const c10::Argument& declared,
               needed, " bytes or more, got ", held);
 
   const bool is_lazy = tensor.is_conj() || tensor.is_neg();
-  if (declared.alias_info() && declared.alias_info()->isWrite()) {
+  if (is_written(declared)) {
     TORCH_CHECK(!is_lazy, op.schema().name(), ": ", declared.name(),
                 " is written in place, so it must not be a conjugated or negated view");
-    // `(a!)` alone does not tell autograd that the data changed.
-    torch::autograd::impl::bump_version(tensor);
+    TORCH_CHECK(!tensor.is_inference() || c10::InferenceMode::is_enabled(), op.schema().name(),
+                ": ", declared.name(),
+                " is an inference tensor, so it can be written only in inference mode");
   } else if (is_lazy) {
     tensor = tensor.detach().clone();
   }
@@ -119,6 +124,12 @@ class RustKernel final : public c10::OperatorKernel {
     TORCH_CHECK_WITH(OutOfMemoryError, reply.failure != Failure::OutOfMemory, reply.message);
     TORCH_CHECK(reply.failure == Failure::None, reply.message);
     TORCH_INTERNAL_ASSERT(reply.tensors.size() == op.schema().returns().size());
+    // `(a!)` alone does not tell autograd that the data changed.
+    for (size_t i = 0; i < declared.size(); ++i) {
+      if (is_written(declared[i]) && arguments.all[i].type == ArgumentType::Tensor) {
+        torch::autograd::impl::bump_version(values[i].toTensor());
+      }
+    }
     torch::jit::drop(*stack, declared.size());
     for (auto& tensor : reply.tensors) stack->emplace_back(std::move(tensor));
   }

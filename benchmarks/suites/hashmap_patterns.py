@@ -3,7 +3,7 @@
 import torch
 
 from ..harness import Row, median_ms
-from ..map_inputs import OurMap, random_keys, time_operation
+from ..map_inputs import OurMap, random_keys, time_operation, with_repeats
 
 
 def patterns(keys):
@@ -25,7 +25,9 @@ def patterns(keys):
 
 def time_all(keys, capacity=None):
     map_ = OurMap(keys, capacity=capacity)
-    for operation, held in [("insert", keys[:0]), ("find", keys), ("erase", keys)]:
+    # Held in another order, or wide keys would be compared as the key buffer streams by.
+    shuffled = with_repeats(keys, 1)
+    for operation, held in [("insert", keys[:0]), ("find", shuffled), ("erase", shuffled)]:
         yield operation, time_operation(map_, operation, held, keys)[0]
 
 
@@ -42,6 +44,18 @@ def time_refusal(keys):
     return median_ms(lambda: map_.insert(keys), keys.device.type)
 
 
+def time_misses_around_churn(size, device):
+    """In a full map: after 50 rounds that each replace a tenth of the keys, and before them."""
+    absent, *batches = random_keys(7 * size, device).split([size] + [size // 10] * 60)
+    map_ = OurMap(absent)
+    map_.insert(torch.cat(batches[:10]))
+    before = median_ms(lambda: map_.find(absent), device)
+    for old, new in zip(batches, batches[10:], strict=False):
+        map_.erase(old)
+        map_.insert(new)
+    return median_ms(lambda: map_.find(absent), device), before
+
+
 def run(device, sizes):
     for size in sizes or [1_000_000, *[16_000_000] * (device == "cuda")]:
         keys = random_keys(size, device)
@@ -53,5 +67,7 @@ def run(device, sizes):
         for operation, roomy in time_all(keys, 2 * size):
             yield Row(f"{operation}, full map", size, random[operation], "half-full map", roomy)
         yield Row("insert, refused", size, time_refusal(keys), "accepted", random["insert"])
+        after, before = time_misses_around_churn(size // 10 * 10, device)
+        yield Row("find, misses after churn", size, after, "before it", before)
         huge, small = time_small_round(keys, size), time_small_round(keys, 9000)
         yield Row("insert and erase 1,000 keys", size, huge, "a map of 10,000", small)

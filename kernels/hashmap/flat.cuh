@@ -19,11 +19,12 @@ struct Slot {
 };
 
 // A copy of a bucket, perhaps from L1 and stale. That is safe: within a pass a slot only fills or
-// takes a better bid, and every change is an atomic that returns the truth.
+// takes a better bid, and every change is an atomic that returns the truth. An aligned 16-byte load
+// lies in one sector, so it never sees half of a claim.
 struct Bucket {
   Slot slots[BUCKET_SLOTS];
 
-  DEVICE bool overflowed() const { return slots[0].state & OVERFLOWED; }
+  DEVICE u32 flag(const Probe& probe) const { return pick(probe.flag_slot).state & OVERFLOWED; }
 
   // Indexing by a variable would put the bucket in local memory.
   DEVICE Slot pick(u32 index) const {
@@ -66,8 +67,7 @@ struct Table {
   // A lane may call this alone.
   DEVICE u32 finish_find(const Probe& probe) const {
     u32 index = probe.home(job), answer = OVERFLOWED;
-    // Only a damaged table has every bucket flagged.
-    for (u32 left = job.bucket_count; answer == OVERFLOWED && left > 1; --left) {
+    for (u32 step = 0; answer == OVERFLOWED && may_pass(index, step); ++step) {
       index = after(index);
       answer = answer_alone(index, probe);
     }
@@ -83,7 +83,7 @@ struct Table {
     if (active) {
       bucket = load(index);
       match = match_in(bucket, index, probe);
-      if (!match.state && bucket.overflowed()) match = search_from(after(index), probe);
+      if (!match.state && bucket.flag(probe)) match = search_from(after(index), probe);
     }
 
     // No slot empties during this pass, and all occurrences of a key try the same slots in the
@@ -146,7 +146,7 @@ struct Table {
     if (!swept) rebid(slot, position, row);
     for (u32 index = probe.home(job); index != slot / BUCKET_SLOTS; index = after(index)) {
       atomicAdd(&job.extra[index], 1);
-      atomicOr(state(index * BUCKET_SLOTS), OVERFLOWED);
+      atomicOr(state(index * BUCKET_SLOTS + probe.flag_slot), OVERFLOWED);
     }
   }
 
@@ -168,7 +168,8 @@ struct Table {
     if (active && PASS == Pass::Insert && !swept) atomicAnd(state(slot), OVERFLOWED);
     if (!active || PASS == Pass::Insert) return;
     for (u32 index = probe.home(job); index != slot / BUCKET_SLOTS; index = after(index)) {
-      if (atomicSub(&job.extra[index], 1) == 1) atomicAnd(state(index * BUCKET_SLOTS), VALUE_MASK);
+      if (atomicSub(&job.extra[index], 1) != 1) continue;
+      for (u32 i = 0; i < BUCKET_SLOTS; ++i) atomicAnd(state(index * BUCKET_SLOTS + i), VALUE_MASK);
     }
   }
 
@@ -188,6 +189,11 @@ struct Table {
   DEVICE u32 after(u32 index) const {
     const u32 next = index + GROUP_BUCKETS;
     return next < job.bucket_count ? next : (next + 1) % GROUP_BUCKETS;
+  }
+
+  // Always true of a flagged bucket in a sound table. A damaged one may have every flag set.
+  DEVICE bool may_pass(u32 index, u32 step) const {
+    return step < TRUSTED_STEPS || (step < job.bucket_count && job.extra[index] - 1 < job.capacity);
   }
 
   DEVICE u32 row_in(u32 state) const {
@@ -216,7 +222,7 @@ struct Table {
   // An answer is the bucket's flag, with the key's value if the bucket has it.
   DEVICE u32 answer_alone(u32 index, const Probe& probe) const {
     const Bucket bucket = load(index);
-    u32 answer = bucket.slots[0].state & OVERFLOWED;
+    u32 answer = bucket.flag(probe);
 #pragma unroll
     for (const Slot& slot : bucket.slots) {
       answer |= value_if_same(slot, probe.tag, probe.rest[0], probe.rest[1]);
@@ -229,10 +235,12 @@ struct Table {
   DEVICE u32 answer_together(u32 index, const Probe& probe) const {
     const u32 seat = lane_id() % BUCKET_SLOTS, flag = seat == 0 ? OVERFLOWED : 0;
     const auto from = [](u32 value, u32 lane) { return __shfl_sync(FULL_WARP, value, lane, 4); };
+    // The xor gives seat 0 the slot that has the key's flag.
+    const u32 flagged = index * BUCKET_SLOTS + probe.flag_slot;
     uint4 words[BUCKET_SLOTS];
 #pragma unroll
     for (u32 i = 0; i < BUCKET_SLOTS; ++i) {
-      words[i] = __ldca((const uint4*)state(seat) + (u64)from(index, i) * BUCKET_SLOTS);
+      words[i] = __ldca((const uint4*)job.slots + (from(flagged, i) ^ seat));
     }
     u32 parts[BUCKET_SLOTS];
 #pragma unroll
@@ -309,13 +317,11 @@ struct Table {
   }
 
   DEVICE Match search_from(u32 index, const Probe& probe) const {
-    // Only a damaged table has every bucket flagged.
-    for (u32 step = 0; step < job.bucket_count; ++step, index = after(index)) {
+    for (u32 step = 0;; ++step, index = after(index)) {
       const Bucket bucket = load(index);
       const Match match = match_in(bucket, index, probe);
-      if (match.state || !bucket.overflowed()) return match;
+      if (match.state || !bucket.flag(probe) || !may_pass(index, step)) return match;
     }
-    return {};
   }
 
   // Compare-and-swap of a slot that was `empty`, stale key and all. Returns what it held.

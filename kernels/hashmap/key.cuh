@@ -44,7 +44,7 @@ struct Owner {
 // A key and its digest.
 struct Probe {
   Key key;
-  u32 region, seat, tag, rest[2];
+  u32 region, seat, flag_slot, tag, rest[2];
 
   DEVICE explicit Probe(const Key& given) : key(given) {
     constexpr u64 ELEMENT_MASK = ~0ull >> (64 - 8 * ELEMENT_BYTES);
@@ -75,6 +75,7 @@ struct Probe {
 
     region = (u32)(hash >> 32);
     seat = (local ^ (u32)(hash >> 29)) % GROUP_BUCKETS;
+    flag_slot = (u32)hash >> 30;
     tag = KEY_IS_INLINE ? first_word + rest[0] * MIX_SECOND_WORD + rest[1] * MIX_THIRD_WORD
                         : (u32)hash + local;
   }

@@ -39,7 +39,7 @@ struct Shift {
   }
 };
 
-// A thread adds one offset to a run of up to 32 keys. Consecutive voxels share most of their
+// A thread adds one offset to a short run of keys. Consecutive voxels share most of their
 // neighbours, so the warp finds those buckets in L1.
 KERNEL(THREADS) find_neighbors(const Job job) {
   constexpr u32 IN_FLIGHT = 2;

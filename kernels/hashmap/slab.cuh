@@ -131,7 +131,11 @@ struct Table {
     return Pool::holds(job, slab) ? slab : 0;
   }
 
-  DEVICE u32 next(u32 slab) const { return next_of(read_latest(link(slab))); }
+  // In a table overwritten with one value, a slab would follow itself.
+  DEVICE u32 next(u32 slab) const {
+    const u32 following = next_of(read_latest(link(slab)));
+    return following == slab ? 0 : following;
+  }
 
   static DEVICE bool is_bid(u32 entry) { return entry && !(entry & SETTLED); }
   static DEVICE u32 fingerprint(const Probe& probe) { return probe.tag * MIX_FINGERPRINT & ~SETTLED; }

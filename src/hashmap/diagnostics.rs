@@ -38,10 +38,12 @@ fn active_indices(map: &Map) -> Result<Tensor> {
 pub const SIZE: Operator = Operator {
     schema: "hashmap_size(Tensor table, Tensor key_buffer) -> Tensor",
     waits: false,
-    run: |call| {
-        read(call, |map| Ok(header_word(map, HIGH_WATER)?.f_sub(&header_word(map, FREE_COUNT)?)?))
-    },
+    run: |call| read(call, size),
 };
+
+fn size(map: &Map) -> Result<Tensor> {
+    Ok(header_word(map, HIGH_WATER)?.f_sub(&header_word(map, FREE_COUNT)?)?)
+}
 
 pub const REFUSALS: Operator = Operator {
     schema: "hashmap_refusals(Tensor table, Tensor key_buffer) -> Tensor",
@@ -90,14 +92,15 @@ fn slabs_per_superblock(map: &Map) -> Result<Tensor> {
     Ok(bits.f_sum_dim_intlist([1, 2].as_slice(), false, Kind::Int64)?)
 }
 
+/// It returns the size, since a compiler drops a call that has no result and writes nothing.
 pub const CHECK: Operator = Operator {
-    schema: "hashmap_check(Tensor table, Tensor key_buffer) -> ()",
+    schema: "hashmap_check(Tensor table, Tensor key_buffer) -> Tensor size",
     waits: true,
-    run: |call| check(&Map::of_call(call)?).map(|()| vec![]),
+    run: |call| read(call, |map| check(map).and_then(|()| size(map))),
 };
 
+/// Checks the heap, and that each key is found at its row: all that a rebuilt map depends on.
 pub fn check(map: &Map) -> Result<()> {
-    let _lock = map.lock_to_read();
     let word = |word: usize| map.table.f_int64_value(&[word as i64]);
     let (high_water, free_count) = (word(HIGH_WATER)?, word(FREE_COUNT)?);
     let capacity = map.layout.capacity as i64;

@@ -86,7 +86,9 @@ pub struct Digest {
     /// Scaled to the table, this picks a group of buckets.
     region: u32,
     /// The bucket within that group.
-    seat: u32,
+    seat: u16,
+    /// The slot of a flat bucket whose flag says that such a key passed it.
+    pub flag_slot: u16,
     /// A fingerprint. With `rest`, it identifies a key of up to `INLINE_WORDS` words exactly.
     pub tag: u32,
     /// The second and third words of such a key.
@@ -139,7 +141,8 @@ fn digest<const ELEMENT_BYTES: usize, const DIM: usize>(key: &[u8]) -> Digest {
     };
     Digest {
         region: (hash >> 32) as u32,
-        seat: (local ^ (hash >> 29) as u32) % GROUP_BUCKETS as u32,
+        seat: (local ^ (hash >> 29) as u32) as u16 % GROUP_BUCKETS as u16,
+        flag_slot: (hash as u32 >> 30) as u16,
         tag,
         rest: u64::from(words[1]) | u64::from(words[2]) << 32,
     }

@@ -37,13 +37,15 @@ shared_constants! {
     pub const HEADER_WORDS: usize = 32;
 
     pub const BUCKET_SLOTS: usize = 4;
-    /// In the state of a flat bucket's first slot: some key passed this bucket, so a search goes on.
+    /// In a flat slot's state: a key with this `flag_slot` passed the bucket, so its search goes on.
     pub const OVERFLOWED: u32 = 1 << 31;
     /// The rest of a flat slot's state: a row plus one. Zero is empty, and so is an old mark.
     pub const VALUE_MASK: u32 = OVERFLOWED - 1;
     /// An erase leaves marks, counting down from `VALUE_MASK`, and wipes them all once they pass
     /// this many. So old marks stay above any row plus a position.
     pub const MAX_MARKS: u32 = 1 << 27;
+    /// A search longer than this checks that the flags it follows have counts behind them.
+    pub const TRUSTED_STEPS: usize = 8;
 
     pub const SLAB_WORDS: usize = 32;
     /// The word after a slab's entries is the number of the next slab, or 0.

@@ -72,6 +72,10 @@ impl<'a> Store<'a> {
             );
             apart_from(values.packed()?, &[&[buffer], written].concat())
         });
+        if buffer.place() != Device::Cpu {
+            // Now, since a failure after the keys are in would leave them without values.
+            Stream::current(buffer.place())?.load(&PROGRAM, &[])?;
+        }
         let row_bytes = buffer.addresses().len().checked_div(capacity as usize).unwrap_or(0);
         Ok(Self { buffer, values: values.transpose()?, capacity: capacity as usize, row_bytes })
     }

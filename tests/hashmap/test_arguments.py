@@ -142,6 +142,7 @@ def test_bad_input_names_the_argument_and_changes_nothing(device, message):
     with pytest.raises(RuntimeError, match=message):
         ops.hashmap_insert(**arguments | BAD_INSERTS[message](arguments))
     assert all(torch.equal(arguments[name], before[name]) for name in before)
+    assert arguments["value_buffer"]._version == 0
 
 
 @pytest.mark.parametrize("name", ["key_buffer", "keys", "value_buffer", "values"])

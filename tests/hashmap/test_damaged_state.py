@@ -55,6 +55,16 @@ def test_no_operator_hangs_or_strays(device, backend, key_dim, seed, share, span
     assert all((margin == 77).all() for margin in table_margins + key_margins + value_margins)
 
 
+@pytest.mark.parametrize("word", [-1, -(2**31), 50_000])
+def test_a_large_table_of_one_repeated_word_is_not_walked_by_every_key(device, backend, word):
+    """It would take hours if it were."""
+    keys, state = distinct_keys(200_000, device), new_map(1_000_000, device, backend)
+    state[0][32:] = word
+    assert not ops.hashmap_find(*state, keys)[1].any()
+    assert not ops.hashmap_erase(*state, keys).any()
+    assert ops.hashmap_insert(*state, keys)[0].max() < 1_000_000
+
+
 def half_erased(device, backend):
     keys, state = distinct_keys(100, device), new_map(CAPACITY, device, backend)
     ops.hashmap_insert(*state, keys)

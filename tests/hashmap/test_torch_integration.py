@@ -129,6 +129,15 @@ def test_autograd_notices_a_changed_value_buffer(device):
         loss.backward()
 
 
+def test_an_inference_tensor_is_written_only_in_inference_mode(device):
+    with torch.inference_mode():
+        state = new_map(4, device)
+        ops.hashmap_insert(*state, distinct_keys(1, device))
+    with pytest.raises(RuntimeError, match="table is an inference tensor"):
+        ops.hashmap_insert(*state, distinct_keys(2, device))
+    assert ops.hashmap_check(*state) == 1
+
+
 def test_python_threads_share_a_map(device, backend):
     state = new_map(80_000, device, backend)
     batches = distinct_keys(80_000, device).split(10_000)

@@ -64,6 +64,7 @@ def _count(table: Tensor, key_buffer: Tensor) -> Tensor:
 
 register_fake("spatial_hash::hashmap_size", _count)
 register_fake("spatial_hash::hashmap_refusals", _count)
+register_fake("spatial_hash::hashmap_check", _count)
 
 
 @register_fake("spatial_hash::hashmap_active_indices")
@@ -78,8 +79,3 @@ def _histogram(table: Tensor, key_buffer: Tensor) -> Tensor:
 
 register_fake("spatial_hash::hashmap_bucket_sizes", _histogram)
 register_fake("spatial_hash::hashmap_slabs_per_superblock", _histogram)
-
-
-@register_fake("spatial_hash::hashmap_check")
-def _check(table: Tensor, key_buffer: Tensor) -> None:
-    return None

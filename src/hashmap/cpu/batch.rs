@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use anyhow::Result;
 
 use super::slots::{Owner, Slots};
-use crate::cpu::Workers;
+use crate::cpu::{Workers, prefetch};
 use crate::hashmap::key::Digest;
 use crate::hashmap::map::Map;
 use crate::torch::TensorExt;
@@ -50,13 +50,14 @@ impl Probe<'_> {
     /// Whether a slot's owner has this key. A damaged slot may name one that does not exist.
     #[inline]
     pub fn is_key_of(&self, owner: Owner) -> bool {
-        let Batch { keys, key_buffer, key_bytes, .. } = *self.batch;
-        let (source, index) = match owner {
-            Owner::Row(row) => (key_buffer, row as usize),
-            Owner::Position(position) => (keys, position as usize),
-        };
-        let own = &keys[self.position * key_bytes..][..key_bytes];
-        source.get(index * key_bytes..(index + 1) * key_bytes) == Some(own)
+        let length = self.batch.key_bytes;
+        let own = &self.batch.keys[self.position * length..][..length];
+        let (source, start) = self.batch.locate(owner);
+        source.get(start..start + length).is_some_and(|theirs| {
+            // By words, since calling `memcmp` costs more than so short a comparison.
+            let (own, theirs) = (own.as_chunks::<4>(), theirs.as_chunks::<4>());
+            own.0.iter().zip(theirs.0).all(|(a, b)| a == b) && own.1.iter().eq(theirs.1)
+        })
     }
 }
 
@@ -76,6 +77,21 @@ impl<'a> Batch<'a> {
     pub fn with_progress(self, progress: &'a [AtomicU32]) -> Self {
         progress.iter().for_each(|done| done.store(0, Relaxed));
         Self { progress, ..self }
+    }
+
+    /// The keys among which an owner's lies, and its first byte there.
+    fn locate(&self, owner: Owner) -> (&[u8], usize) {
+        match owner {
+            Owner::Row(row) => (self.key_buffer, row as usize * self.key_bytes),
+            Owner::Position(position) => (self.keys, position as usize * self.key_bytes),
+        }
+    }
+
+    #[inline(always)]
+    pub fn prefetch_key(&self, owner: Owner) {
+        let (source, start) = self.locate(owner);
+        prefetch(source, start);
+        prefetch(source, start + self.key_bytes - 1);
     }
 
     pub fn digest(&self, position: usize) -> Digest {
@@ -115,6 +131,9 @@ impl<'a> Batch<'a> {
             for (offset, digest) in digests.iter().enumerate() {
                 if let Some(ahead) = digests.get(offset + LOOKAHEAD) {
                     slots.prefetch_home(ahead);
+                }
+                if let Some(nearer) = digests.get(offset + LOOKAHEAD / 2) {
+                    slots.prefetch_owners(nearer, self);
                 }
                 visit(offset, &Probe { digest, batch: self, position: start + offset });
             }

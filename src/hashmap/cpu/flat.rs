@@ -1,8 +1,9 @@
 //! The flat backend: buckets of four slots, probed in order, with no tombstones.
 //!
-//! Each bucket counts the keys that passed it for a later one, and is flagged while that count is
-//! above zero. A search ends at the first bucket without the flag, so an erased slot is simply
-//! empty: the mark that the erase bid with stays there and means just that.
+//! Each bucket counts the keys that passed it for a later one. Such a key also sets the flag of one
+//! of its slots, and the flags clear when the count returns to zero. A search ends at the first
+//! bucket where its flag is clear, so an erased slot is simply empty: the mark that the erase bid
+//! with stays there and means just that.
 //! `kernels/hashmap/flat.cuh` is the same table.
 
 use std::hint::select_unpredictable;
@@ -10,13 +11,13 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use anyhow::Result;
 
-use super::batch::Probe;
+use super::batch::{Batch, Probe};
 use super::bytes;
 use super::heap::Heap;
 use super::slots::{Outcome, Owner, Slots};
 use crate::cpu::prefetch;
 use crate::hashmap::key::{Digest, GROUP_BUCKETS, INLINE_WORDS};
-use crate::hashmap::layout::{BUCKET_SLOTS, MAX_MARKS, OVERFLOWED, VALUE_MASK};
+use crate::hashmap::layout::{BUCKET_SLOTS, MAX_MARKS, OVERFLOWED, TRUSTED_STEPS, VALUE_MASK};
 use crate::hashmap::map::Map;
 use crate::torch::TensorExt;
 
@@ -32,6 +33,11 @@ fn value(head: u64) -> u32 {
 /// `marks` is how many of the highest values are old marks.
 fn is_empty(head: u64, marks: u32) -> bool {
     value(head).wrapping_sub(1) >= VALUE_MASK - marks
+}
+
+/// `OVERFLOWED` if a key like this one passed the bucket, otherwise 0.
+fn flag<const WORDS: usize>(bucket: &[Slot<WORDS>; BUCKET_SLOTS], digest: &Digest) -> u32 {
+    bucket[digest.flag_slot as usize % BUCKET_SLOTS][0].load(Relaxed) as u32 & OVERFLOWED
 }
 
 fn with_value(head: u64, value: u32) -> u64 {
@@ -125,6 +131,12 @@ impl<'a, const WORDS: usize> Flat<'a, WORDS> {
         if next < self.buckets.len() { next } else { (next + 1) % GROUP_BUCKETS }
     }
 
+    /// Always true of a flagged bucket in a sound table. A damaged one may have every flag set.
+    fn may_pass(&self, bucket: usize, step: usize) -> bool {
+        let is_counted = || (1..=self.capacity).contains(&self.passes[bucket].load(Relaxed));
+        step < TRUSTED_STEPS || step < self.buckets.len() && is_counted()
+    }
+
     fn owner_in_insert(&self, head: u64) -> Owner {
         let row = value(head) - 1;
         row.checked_sub(self.high_water).map_or(Owner::Row(row), Owner::Position)
@@ -164,8 +176,7 @@ impl<'a, const WORDS: usize> Flat<'a, WORDS> {
         owner: impl Fn(u64) -> Owner,
     ) -> Option<(usize, u64)> {
         let mut index = self.home(probe.digest);
-        // Only a damaged table has every bucket flagged.
-        for _ in 0..self.buckets.len() {
+        for step in 0.. {
             let bucket = &self.buckets[index];
             let heads = bucket.each_ref().map(|slot| slot[0].load(Relaxed));
             let scan = Scan::of(heads, probe.digest.tag, marks);
@@ -177,7 +188,7 @@ impl<'a, const WORDS: usize> Flat<'a, WORDS> {
                 }
                 candidates &= candidates - 1;
             }
-            if heads[0] & OVERFLOW_BIT == 0 {
+            if flag(bucket, probe.digest) == 0 || !self.may_pass(index, step) {
                 break;
             }
             index = self.after(index);
@@ -189,7 +200,7 @@ impl<'a, const WORDS: usize> Flat<'a, WORDS> {
     #[inline(always)]
     fn value_of_inline(&self, digest: &Digest) -> u32 {
         let mut index = self.home(digest);
-        for _ in 0..self.buckets.len() {
+        for step in 0.. {
             let bucket = &self.buckets[index];
             // With the tag cancelled, the head of a live slot with that tag is at most the capacity.
             let found = bucket.iter().fold(0, |found, slot| {
@@ -198,7 +209,7 @@ impl<'a, const WORDS: usize> Flat<'a, WORDS> {
                 let holds = same_rest & (head <= u64::from(self.capacity));
                 found | select_unpredictable(holds, head as u32, 0)
             });
-            if found | bucket[0][0].load(Relaxed) as u32 & OVERFLOWED != OVERFLOWED {
+            if found | flag(bucket, digest) != OVERFLOWED || !self.may_pass(index, step) {
                 return found;
             }
             index = self.after(index);
@@ -229,17 +240,11 @@ impl<'a, const WORDS: usize> Flat<'a, WORDS> {
         buckets.take_while(move |&index| index != slot as usize / BUCKET_SLOTS)
     }
 
-    /// Other threads change the flag of a bucket's first slot meanwhile, so only there is the
-    /// price of an atomic update paid.
+    /// By xor, since other threads set the flag in the same word meanwhile.
     #[inline(always)]
     fn set_value(&self, slot: u32, new: u32) {
         let head = &self.slot(slot as usize)[0];
-        let seen = head.load(Relaxed);
-        if (slot as usize).is_multiple_of(BUCKET_SLOTS) {
-            head.fetch_xor(u64::from(value(seen) ^ new), Relaxed);
-        } else {
-            head.store(with_value(seen, new), Relaxed);
-        }
+        head.fetch_xor(u64::from(value(head.load(Relaxed)) ^ new), Relaxed);
     }
 }
 
@@ -253,6 +258,20 @@ impl<const WORDS: usize> Slots for Flat<'_, WORDS> {
     #[inline(always)]
     fn prefetch_home(&self, digest: &Digest) {
         prefetch(self.buckets, self.home(digest));
+    }
+
+    #[inline(always)]
+    fn prefetch_owners(&self, digest: &Digest, batch: &Batch) {
+        if self.inline {
+            return;
+        }
+        let heads = self.buckets[self.home(digest)].each_ref().map(|slot| slot[0].load(Relaxed));
+        let first = Scan::of(heads, digest.tag, MAX_MARKS).same_tag.trailing_zeros() as usize;
+        // With no branch: a row of 0 is prefetched for a miss.
+        let head = select_unpredictable(first < BUCKET_SLOTS, heads[first % BUCKET_SLOTS], 1);
+        let row = value(head).wrapping_sub(1);
+        batch.prefetch_key(Owner::Row(row));
+        batch.prefetch_key(Owner::Position(row.saturating_sub(self.high_water)));
     }
 
     #[inline(always)]
@@ -315,9 +334,8 @@ impl<const WORDS: usize> Slots for Flat<'_, WORDS> {
     fn settle(&self, slot: u32, digest: Option<&Digest>, position: u32, row: u32) -> bool {
         if let Some(digest) = digest {
             for index in self.passed(slot, digest) {
-                if self.passes[index].fetch_add(1, Relaxed) == 0 {
-                    self.buckets[index][0][0].fetch_or(OVERFLOW_BIT, Relaxed);
-                }
+                self.passes[index].fetch_add(1, Relaxed);
+                self.buckets[index][digest.flag_slot as usize][0].fetch_or(OVERFLOW_BIT, Relaxed);
             }
         }
         let moves = row != self.high_water + position;
@@ -354,7 +372,10 @@ impl<const WORDS: usize> Slots for Flat<'_, WORDS> {
     fn remove(&self, slot: u32, digest: &Digest) {
         for index in self.passed(slot, digest) {
             if self.passes[index].fetch_sub(1, Relaxed) == 1 {
-                self.buckets[index][0][0].fetch_and(!OVERFLOW_BIT, Relaxed);
+                // No other thread writes to a bucket that no key passes any more.
+                for head in self.buckets[index].iter().map(|slot| &slot[0]) {
+                    head.store(head.load(Relaxed) & !OVERFLOW_BIT, Relaxed);
+                }
             }
         }
     }

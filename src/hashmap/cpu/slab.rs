@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use anyhow::Result;
 
-use super::batch::Probe;
+use super::batch::{Batch, Probe};
 use super::bytes;
 use super::slab_pool::Pool;
 use super::slots::{Outcome, Owner, Slots};
@@ -52,7 +52,8 @@ impl<'a> Slab<'a> {
 
     fn next(&self, slab: usize) -> Option<usize> {
         let next = self.slabs[slab][SLAB_ENTRIES].load(Relaxed) & !CHAIN_LOCKED;
-        self.pool.holds(next).then_some(next as usize)
+        // In a table overwritten with one value, a slab would follow itself.
+        (self.pool.holds(next) && next as usize != slab).then_some(next as usize)
     }
 
     /// A chain's slabs. The bound is for a damaged table, whose chains may loop.
@@ -147,6 +148,17 @@ impl Slots for Slab<'_> {
         let start = digest.home(self.bucket_count) * SLAB_WORDS;
         prefetch(self.slabs.as_flattened(), start);
         prefetch(self.slabs.as_flattened(), start + SLAB_WORDS / 2);
+    }
+
+    #[inline(always)]
+    fn prefetch_owners(&self, digest: &Digest, batch: &Batch) {
+        let (slab, fingerprint) = (digest.home(self.bucket_count), fingerprint(digest));
+        for entry in &self.slabs[slab][..SLAB_ENTRIES] {
+            let entry = entry.load(Relaxed);
+            if self.has_fingerprint(entry, fingerprint) {
+                batch.prefetch_key(self.owner(entry));
+            }
+        }
     }
 
     #[inline(always)]

@@ -1,6 +1,6 @@
 //! What a backend provides.
 
-use super::batch::Probe;
+use super::batch::{Batch, Probe};
 use crate::hashmap::key::Digest;
 
 /// What became of a key's bid for its slot.
@@ -46,6 +46,8 @@ pub enum Owner {
 /// The slots of a map during one call.
 pub trait Slots: Sync {
     fn prefetch_home(&self, digest: &Digest);
+    /// Once the home has arrived: the keys that it will have to be compared with.
+    fn prefetch_owners(&self, digest: &Digest, batch: &Batch);
     fn prefetch_slot(&self, slot: u32);
 
     fn find(&self, probe: &Probe) -> Option<u32>;
