@@ -5,7 +5,7 @@ mod per_process;
 mod workers;
 
 pub use memory::{
-    OutOfMemory, atomic_u32, atomic_u64, make_room, physical_memory, prefer_huge_pages, prefetch,
+    OutOfMemory, atomic_u64, make_room, physical_memory, prefer_huge_pages, prefetch,
     prefetch_address,
 };
 pub use per_process::PerProcess;
