@@ -5,15 +5,18 @@
 mod bucket_sort;
 mod cpu;
 mod cuda;
+mod first_within;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod hashmap;
+mod periodic;
 mod points;
 #[cfg(feature = "python")]
 mod python;
 mod search;
 mod spatial_table;
 mod torch;
+mod voxelize;
 
 /// Every structure's operators.
 const OPERATORS: &[&[torch::Operator]] = &[
@@ -21,6 +24,9 @@ const OPERATORS: &[&[torch::Operator]] = &[
     hashmap::containers::OPERATORS,
     search::OPERATORS,
     spatial_table::OPERATORS,
+    voxelize::OPERATORS,
+    periodic::OPERATORS,
+    first_within::OPERATORS,
 ];
 
 /// Every CUDA program, so that a machine with no GPU can still compile them all.
@@ -43,4 +49,8 @@ const PROGRAMS: &[&cuda::Program] = &[
     &spatial_table::BUILD_PROGRAM,
     &spatial_table::CHECK_PROGRAM,
     &spatial_table::SEARCH_PROGRAM,
+    &voxelize::assign::PROGRAM,
+    &voxelize::reduce::PROGRAM,
+    &periodic::cuda::PROGRAM,
+    &first_within::cuda::PROGRAM,
 ];

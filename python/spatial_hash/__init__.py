@@ -4,10 +4,13 @@ Importing the package registers its operators as ``torch.ops.spatial_hash``.
 """
 
 from . import _fakes as _fakes
+from . import compat
 from .containers import HashEmbedding, HashMap, HashSet, ShardedHashMap
 from .hash_grid import HashGrid
 from .indexing import gather
+from .periodic import NeighborList, neighbor_list
 from .search import NearestNeighbors, Neighbors, edge_index, radius_knn, radius_search
+from .voxels import Voxels, voxelize
 
 __all__ = [
     "HashEmbedding",
@@ -15,12 +18,17 @@ __all__ = [
     "HashMap",
     "HashSet",
     "NearestNeighbors",
+    "NeighborList",
     "Neighbors",
     "ShardedHashMap",
+    "Voxels",
+    "compat",
     "edge_index",
     "gather",
+    "neighbor_list",
     "radius_knn",
     "radius_search",
+    "voxelize",
 ]
 
 __version__ = "0.1.0"

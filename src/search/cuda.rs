@@ -166,6 +166,11 @@ pub const SETTINGS: &[&str] =
     &["REAL_BITS", "METRIC", "BATCHED", "EXCLUDE_COINCIDENT", "FILL", "WITH_DISTANCES", "BY_INDEX"];
 pub const SAMPLES: &[&[u32]] = &[&[32, METRIC_L2, 0, 0, 0, 0, 0], &[64, METRIC_L1, 1, 1, 1, 1, 1]];
 
+/// The settings for another structure's kernels, which find L2 neighbours in runs of cells.
+pub const fn l2_variant(real_bits: u32, is_batched: bool) -> [u32; SETTINGS.len()] {
+    [real_bits, METRIC_L2, is_batched as u32, 0, 0, 0, 0]
+}
+
 /// The settings that choose among a program's kernels, so that a call compiles only what it runs.
 #[derive(Clone, Copy, Default)]
 struct Variant {

@@ -20,6 +20,19 @@ impl Operator {
     }
 }
 
+/// Runs another structure's operator, given every argument of its schema.
+pub fn call_operator<const RESULTS: usize>(
+    name: &str,
+    arguments: Vec<(&str, Value)>,
+) -> Result<[Tensor; RESULTS]> {
+    let operator =
+        crate::OPERATORS.iter().copied().flatten().find(|operator| operator.name() == name);
+    let operator =
+        operator.with_context(|| format!("internal error: no operator is named {name}"))?;
+    let results = (operator.run)(&Call::new(arguments))?.try_into().ok();
+    results.with_context(|| format!("internal error: {name} does not have {RESULTS} results"))
+}
+
 pub enum Value<'a> {
     None,
     Tensor(Tensor),

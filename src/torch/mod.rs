@@ -5,5 +5,5 @@ mod call;
 mod tensor;
 
 pub use abi::{current_stream, empty};
-pub use call::{Call, Operator, Value};
+pub use call::{Call, Operator, Value, call_operator};
 pub use tensor::{TensorExt, ensure_on};

@@ -2,6 +2,9 @@
 
 from .. import _library as _library
 from . import containers as containers
+from . import first_within as first_within
 from . import hashmap as hashmap
+from . import periodic as periodic
 from . import search as search
 from . import spatial_table as spatial_table
+from . import voxelize as voxelize

@@ -14,13 +14,14 @@ use anyhow::Result;
 use bytemuck::Pod;
 use tch::{Device, Kind, Tensor};
 
-use self::scan::Coordinate;
 use self::walk::Walk;
 use super::records::index_of;
 use super::{Counted, Listing, Lists, Nearest, Order, Report, Search, Source};
 use crate::bucket_sort;
 use crate::cpu::{prefetch, prefetch_address};
 use crate::torch::{TensorExt, empty};
+
+pub use scan::{Coordinate, Scanner, Test};
 
 /// How many queries ahead a row is prefetched.
 const AHEAD: usize = 4;
@@ -31,6 +32,13 @@ pub struct Query<T> {
     /// Its row of the result.
     pub index: usize,
     own_slot: u32,
+}
+
+impl<T> Query<T> {
+    /// One that excludes no slot.
+    pub fn new(point: [T; 3], item: i64, index: usize) -> Self {
+        Self { point, item, index, own_slot: walk::NO_SLOT }
+    }
 }
 
 /// The first slot of a run, and the one after its last.

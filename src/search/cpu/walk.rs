@@ -10,7 +10,7 @@ use crate::search::records::{HostRecords, index_of, point_of};
 use crate::search::{Exclude, Metric, Order, Search, Source};
 use crate::torch::TensorExt;
 
-const NO_SLOT: u32 = 1 << 31;
+pub const NO_SLOT: u32 = 1 << 31;
 
 /// A search as slices.
 pub struct Walk<'a, T> {

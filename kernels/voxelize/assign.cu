@@ -1,0 +1,54 @@
+// src/voxelize/assign.rs is the same on the CPU, and explains it.
+
+DEVICE u32 key_width(const DeviceCloud& points) { return points.dims + (points.batch != nullptr); }
+
+// Keeps the first point for which `applies`. Every lane of the warp must call it.
+DEVICE void note_first(u32* first, bool applies) {
+  const u32 lanes = __ballot_sync(FULL_WARP, applies), mark = ~(u32)thread_id();
+  if (applies && !(lanes & lanes_below()) && *(volatile u32*)first < mark) atomicMax(first, mark);
+}
+
+KERNEL(THREADS) voxel_keys(VoxelKeys job) {
+  const u32 index = thread_id();
+  bool finite = false, is_far = false, is_wide = false;
+  if (index < job.points.count) {
+    const Point point = load_point(job.points, index);
+    const Real coordinates[] = {point.x, point.y, point.z};
+    i32* key = job.keys + (u64)index * key_width(job.points);
+    finite = is_finite(point);
+#pragma unroll
+    for (u32 axis = 0; axis < 3; ++axis) {
+      if (axis == job.points.dims) break;
+      const Real voxel = floor(coordinates[axis] / (Real)job.voxel_size[axis]);
+      const bool fits = voxel >= Real(-0x1p31) && voxel < Real(0x1p31);
+      key[axis] = fits ? (i32)voxel : 0;
+      is_far |= !fits;
+    }
+    const i64 item = load_item(job.points, index);
+    if (job.points.batch) key[job.points.dims] = item;
+    is_wide = item != (i32)item;
+  }
+  note_first(job.firsts + FIRST_FINITE, finite);
+  note_first(job.firsts + FIRST_FAR, finite && is_far);
+  note_first(job.firsts + FIRST_WIDE_ITEM, finite && is_wide);
+}
+
+KERNEL(THREADS) borrow_first_key(VoxelKeys job) {
+  const u32 index = thread_id(), first = ~job.firsts[FIRST_FINITE];
+  if (max(index, first) >= job.points.count || is_finite(load_point(job.points, index))) return;
+  const u64 width = key_width(job.points);
+  for (u32 i = 0; i < width; ++i) job.keys[index * width + i] = job.keys[first * width + i];
+}
+
+KERNEL(THREADS) count_points(CountPoints job) {
+  const u32 index = thread_id();
+  i32 voxel = -1;
+  if (index < job.points.count) {
+    voxel = job.inverse[index];
+    // With no finite point nothing was borrowed, and `counts` is empty.
+    if (!is_finite(load_point(job.points, index))) job.inverse[index] = voxel = -1;
+  }
+  // Scans list a voxel's points together, so one lane adds for all that share one.
+  const u32 sharers = __match_any_sync(FULL_WARP, voxel);
+  if (voxel >= 0 && !(sharers & lanes_below())) atomicAdd(job.counts + voxel, __popc(sharers));
+}

@@ -1,0 +1,105 @@
+"""``ball_query``, with the signature and results of PyTorch3D."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..indexing import gather
+
+
+class KNN(NamedTuple):
+    """Up to K neighbours of each of the P1 queries of N clouds.
+
+    Attributes:
+        dists: ``[N, P1, K]``, squared distances. Padding is 0.
+        idx: int64 ``[N, P1, K]``, ascending rows of the query's own cloud. Padding is -1.
+        knn: ``[N, P1, K, D]``, the neighbours' coordinates, padded with 0, or None.
+    """
+
+    dists: Tensor
+    idx: Tensor
+    knn: Tensor | None
+
+
+def ball_query(
+    p1: Tensor,
+    p2: Tensor,
+    lengths1: Tensor | None = None,
+    lengths2: Tensor | None = None,
+    K: int = 500,
+    radius: float = 0.2,
+    return_nn: bool = True,
+    skip_points_outside_cube: bool = False,
+) -> KNN:
+    """Finds, for each query, the first ``K`` points of its cloud strictly closer than ``radius``.
+
+    ``dists`` is differentiable in ``p1`` and ``p2``, and ``knn`` in ``p2``.
+
+    Args:
+        p1: the queries, ``[N, P1, D]``.
+        p2: the points, ``[N, P2, D]``.
+        lengths1: ``[N]``, how many leading queries of each cloud count. By default all.
+        lengths2: the same for the points.
+        return_nn: whether to gather ``knn``.
+        skip_points_outside_cube: unused. It is a speed hint in the original.
+    """
+    if p1.dim() != 3 or p2.dim() != 3 or p1.shape[0] != p2.shape[0] or p1.shape[2] != p2.shape[2]:
+        raise ValueError(
+            f"p1 and p2 must be [N, P1, D] and [N, P2, D], got {p1.shape} and {p2.shape}"
+        )
+    if K < 0:
+        raise ValueError(f"K must not be negative, got {K}")
+    clouds, rows, width = p2.shape
+    queries, query_batch = _flat("lengths1", p1, lengths1)
+    points, batch = _flat("lengths2", p2, lengths2)
+    # The padded search never waits for the device, but takes fewer kinds of arguments.
+    if width <= 3 and 0 < K <= 65536 and 0 < abs(radius) < float("inf"):
+        # The original sums the squares from left to right, and this search from right to left.
+        points, queries = points.flip(1), queries.flip(1)
+        index, _, dists, _ = torch.ops.spatial_hash._radius_knn(
+            points, abs(radius), K, queries, batch, query_batch, "L2", False, False, "first", True
+        )
+        index = index.long()
+        derives = torch.is_grad_enabled() and (p1.requires_grad or p2.requires_grad)
+    else:
+        pairs = torch.ops.spatial_hash._first_within(
+            points, queries, radius, True, K, batch, query_batch, False
+        )
+        index = _padded(pairs, queries.shape[0], K)
+        dists, derives = index, True
+
+    shape = [clouds, p1.shape[1], K]
+    index = index.view(shape)
+    padding = index < 0
+    knn: Tensor | None = None
+    if derives or return_nn:
+        neighbors = gather(p2.flatten(0, 1), index)
+        knn = neighbors if return_nn else None
+        if derives:
+            real = torch.float64 if p2.dtype == torch.float64 else torch.float32
+            offsets = neighbors.to(real) - p1.unsqueeze(2)
+            dists = offsets.masked_fill(padding.unsqueeze(3), 0).square().sum(3)
+    firsts = torch.arange(clouds, device=p2.device).view(clouds, 1, 1) * rows
+    return KNN(dists.view(shape).masked_fill(padding, 0), (index - firsts).clamp(min=-1), knn)
+
+
+def _flat(name: str, clouds: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+    """All clouds' rows, and each row's cloud. Rows that do not count become NaN."""
+    count, rows, _ = clouds.shape
+    clouds = clouds.detach()
+    if lengths is not None:
+        if lengths.dim() != 1 or lengths.shape[0] != count:
+            raise ValueError(f"{name} must have shape [{count}], got {lengths.shape}")
+        unused = torch.arange(rows, device=clouds.device) >= lengths.unsqueeze(1)
+        clouds = clouds.masked_fill(unused.unsqueeze(2), float("nan"))
+    batch = torch.arange(count, device=clouds.device).unsqueeze(1).expand(count, rows)
+    return clouds.flatten(0, 1), batch.flatten()
+
+
+def _padded(pairs: Tensor, queries: int, width: int) -> Tensor:
+    owners = pairs[0]
+    columns = torch.arange(owners.shape[0], device=pairs.device) - torch.searchsorted(
+        owners, owners
+    )
+    return pairs.new_full([queries * width], -1).scatter(0, owners * width + columns, pairs[1])

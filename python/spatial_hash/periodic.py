@@ -1,0 +1,93 @@
+"""Neighbour lists in periodic boxes."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class NeighborList(NamedTuple):
+    """E pairs of atoms, in an order that is arbitrary, but the same on every run.
+
+    Attributes:
+        i: int64 ``[E]``, the first atom. Padding is -1.
+        j: int64 ``[E]``, the second atom. Padding is -1.
+        shifts: int32 ``[E, D]``, the whole cells added to atom ``j``. Padding is 0.
+        vectors: ``[E, D]``, ``positions[j] - positions[i] + shifts @ cell``. Padding is 0.
+        count: 0-d int64, the number of pairs that exist, which may exceed ``max_pairs``.
+    """
+
+    i: Tensor
+    j: Tensor
+    shifts: Tensor
+    vectors: Tensor
+    count: Tensor  # type: ignore[assignment]
+
+
+def neighbor_list(
+    positions: Tensor,
+    cutoff: float,
+    cell: Tensor | None = None,
+    pbc: bool | list[bool] | tuple[bool, bool, bool] | Tensor = True,
+    batch: Tensor | None = None,
+    half: bool = False,
+    max_pairs: int | None = None,
+) -> NeighborList:
+    """Lists every pair of atoms, and of their periodic images, strictly closer than ``cutoff``.
+
+    Distances are compared in float64. An atom pairs with its own images, but not with itself.
+    ``vectors`` is differentiable, to any order, in ``positions`` and ``cell``.
+
+    Args:
+        positions: ``[N, D]`` with D of 1 to 3, inside the cell or not. Half types are returned as
+            float32. An atom with NaN or infinity is in no pair.
+        cutoff: positive and finite. It may exceed the cell.
+        cell: ``[D, D]``, one lattice vector per row, or ``[B, D, D]`` for each batch item. The row
+            of an open axis may be zero; the others must be independent. ``None`` is all open.
+        pbc: which axes are periodic: one flag, D flags, or a bool tensor ``[D]`` or ``[B, D]``.
+        batch: an integer for each atom, in any order. Pairs share it, and it selects the cell.
+        half: keeps one of each pair and its mirror: ``i < j``, and for ``i == j`` the
+            lexicographically positive shift.
+        max_pairs: pads or cuts the list to this length. The call then never waits for the device,
+            and can be captured in a CUDA graph. Check ``0 <= count <= max_pairs``: since a GPU
+            cannot raise without waiting, a bad cell or position gives no pairs and a count of -1.
+    """
+    flags, pbc_tensor = _flags(pbc)
+    i, j, shifts, vectors, count = torch.ops.spatial_hash._neighbor_list(
+        positions, cutoff, cell, flags, pbc_tensor, batch, half, max_pairs
+    )
+    if torch.is_grad_enabled():
+        # The operator records no gradient. The vectors are linear in both inputs, so adding the
+        # same formula of zeros keeps their values and gives them every derivative.
+        if positions.requires_grad:
+            moves = _zeros_with_gradient(positions.to(vectors.dtype))
+            vectors = vectors + (moves.index_select(0, j + 1) - moves.index_select(0, i + 1))
+        if cell is not None and cell.requires_grad:
+            strain = (cell - cell.detach()).to(vectors.dtype)
+            if cell.dim() == 3 and batch is not None:
+                items = torch.cat([i.new_zeros([1]), batch.long()]).index_select(0, i + 1)
+                strain = torch.cat([strain, strain.new_zeros([1, cell.shape[1], cell.shape[2]])])
+                strain = strain.index_select(0, items)
+            # Not a matrix product, which autocast and TF32 would round.
+            vectors = vectors + (shifts.unsqueeze(2) * strain).sum(1)
+    return NeighborList(i, j, shifts, vectors, count)
+
+
+def _zeros_with_gradient(positions: Tensor) -> Tensor:
+    """With a spare first row, for padding to read."""
+    return torch.cat([positions.new_zeros([1, positions.shape[1]]), positions - positions.detach()])
+
+
+def _flags(
+    pbc: bool | list[bool] | tuple[bool, bool, bool] | Tensor,
+) -> tuple[list[int], Tensor | None]:
+    if isinstance(pbc, Tensor):
+        return [1], pbc
+    if isinstance(pbc, bool):
+        return [int(pbc)], None
+    if not torch.jit.is_scripting():
+        return [int(flag) for flag in pbc], None
+    # TorchScript takes the members of a union one at a time.
+    if torch.jit.isinstance(pbc, list[bool]):
+        return [int(flag) for flag in pbc], None
+    return [int(pbc[0]), int(pbc[1]), int(pbc[2])], None

@@ -1,0 +1,22 @@
+//! `voxelize`: the hash map numbers the voxels, and a stable sort groups their features.
+
+pub mod assign;
+pub mod reduce;
+
+use crate::torch::Operator;
+
+pub const OPERATORS: &[Operator] = &[
+    Operator {
+        schema: "_voxelize(Tensor points, float[] voxel_size, Tensor? batch) \
+                 -> (Tensor coords, Tensor batch, Tensor inverse, Tensor counts)",
+        waits: true,
+        run: assign::run,
+    },
+    Operator {
+        // "sum" and "mean" give values. The others give the point that each value comes from.
+        schema: "_voxelize_features(Tensor features, Tensor inverse, SymInt voxels, str reduce) \
+                 -> Tensor",
+        waits: false,
+        run: reduce::run,
+    },
+];

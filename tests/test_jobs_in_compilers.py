@@ -1,0 +1,129 @@
+"""voxelize, neighbor_list and the drop-ins, in TorchScript and under torch.compile."""
+
+import pytest
+import torch
+
+from spatial_hash import neighbor_list, voxelize
+from spatial_hash.compat.open3d import FixedRadiusSearch
+from spatial_hash.compat.pytorch3d import ball_query
+from spatial_hash.compat.torch_cluster import radius, radius_graph
+from support import needs_torchscript, run_python
+
+ops = torch.ops.spatial_hash
+
+
+class Voxelize(torch.nn.Module):
+    def forward(self, points, batch):
+        mean = voxelize(points, 0.25, batch, points)
+        highest = voxelize(points, [0.5, 0.25, 1.0], None, points, "max")
+        first = voxelize(points, (0.5, 0.25, 1.0), None, points, "first")
+        counts = voxelize(points, 1).counts
+        return [mean.features, highest.features, first.features, mean.coords, mean.batch, counts]
+
+
+class Periodic(torch.nn.Module):
+    def forward(self, points, batch):
+        cells = points[:6].view(2, 3, 3) * 0.2 + torch.eye(3, device=points.device)
+        ragged = neighbor_list(points, 0.3, cells, [True, False, True], batch)
+        fixed = neighbor_list(points, 0.3, cells[0], half=True, max_pairs=2000)
+        slab = neighbor_list(points, 0.3, cells[0], (True, True, False))
+        return [ragged.vectors, fixed.vectors, ragged.i, ragged.shifts, fixed.j, slab.count]
+
+
+class DropIns(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.search = FixedRadiusSearch(return_distances=True, index_dtype=torch.int64)
+
+    def forward(self, points, batch):
+        wide = torch.cat([points, points], dim=1)
+        narrow_balls = ball_query(points[None], points[None] * 0.9, K=4)
+        wide_balls = ball_query(wide[None], wide[None] * 0.9, K=4, return_nn=False)
+        index, _, distances = self.search(points, points, 0.2)
+        pairs, edges = radius(wide, wide, 0.4, batch, batch), radius_graph(points, 0.3, batch)
+        return [
+            narrow_balls.dists,
+            wide_balls.dists,
+            wide_balls.idx,
+            index,
+            distances,
+            pairs,
+            edges,
+        ]
+
+
+JOBS = [Voxelize, Periodic, DropIns]
+
+
+def inputs(device, count=100):
+    points = torch.rand(count, 3, device=device, requires_grad=True)
+    return points, torch.randint(2, (count,), device=device)
+
+
+def results_and_gradient(model, points, batch):
+    results = model(points, batch)
+    loss = sum(result.square().sum() for result in results[:2])
+    return results, torch.autograd.grad(loss, points)
+
+
+def assert_agrees(model, job, given):
+    expected = results_and_gradient(job(), *given)
+    torch.testing.assert_close(results_and_gradient(model, *given), expected, atol=1e-4, rtol=1e-4)
+
+
+@needs_torchscript
+@pytest.mark.parametrize("job", JOBS)
+def test_script(device, job):
+    scripted = torch.jit.script(job())
+    # Later calls run an optimized graph.
+    for count in (100, 50, 100):
+        assert_agrees(scripted, job, inputs(device, count))
+
+
+@needs_torchscript
+def test_saved_scripts_run_in_a_new_process(device, tmp_path):
+    given = inputs(device)
+    torch.save(given, tmp_path / "inputs.pt")
+    for number, job in enumerate(JOBS):
+        torch.jit.script(job()).save(tmp_path / f"{number}.pt")
+    program = """if True:
+        import os, sys, torch, spatial_hash
+        os.chdir(sys.argv[1])
+        given = torch.load("inputs.pt")
+        torch.save([torch.jit.load(f"{n}.pt")(*given) for n in range(3)], "results.pt")"""
+    run_python("-c", program, tmp_path)
+    torch.testing.assert_close(torch.load(tmp_path / "results.pt"), [job()(*given) for job in JOBS])
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_compiles_once_for_any_number_of_points(device, job):
+    torch.compiler.reset()
+    compiled = torch.compile(job(), fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for count in (100, 77):
+            assert_agrees(compiled, job, inputs(device, count))
+
+
+def test_inductor(device):
+    def step(points):
+        centroids = voxelize(points, 0.2, features=points).features
+        return neighbor_list(centroids, 0.3, torch.eye(3, device=device)).vectors
+
+    torch.compiler.reset()
+    points = torch.rand(100, 3, device=device)
+    torch.testing.assert_close(torch.compile(step, fullgraph=True)(points), step(points))
+
+
+def test_opcheck(device):
+    points, batch = (tensor.detach() for tensor in inputs(device, 30))
+    cell = torch.eye(3, device=device)
+    for operator, arguments in [
+        (ops._voxelize, (points, [0.3], batch)),
+        (ops._voxelize, (points, [0.3], None)),
+        (ops._voxelize_features, (points, batch.int(), 2, "mean")),
+        (ops._voxelize_features, (points, batch.int(), 2, "min")),
+        (ops._neighbor_list, (points, 0.4, cell, [1], None, batch, False, None)),
+        (ops._neighbor_list, (points.half(), 0.4, None, [1], None, None, True, 50)),
+        (ops._first_within, (points, None, 0.4, False, 5, batch, None, True)),
+    ]:
+        torch.library.opcheck(operator.default, arguments)
