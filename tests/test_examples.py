@@ -1,0 +1,150 @@
+"""The demo and the examples, at small sizes. The containers' tests run their own two."""
+
+import importlib
+import re
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from spatial_hash import HashMap, gather, voxelize
+from support import ROOT, run_python
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    return importlib.import_module
+
+
+@pytest.fixture
+def run(example, device, tmp_path, monkeypatch, capsys):
+    def run(name, *options):
+        picture = tmp_path / "new" / "picture.png"
+        arguments = [name, *options, "--device", device, "--out", picture]
+        monkeypatch.setattr(sys, "argv", list(map(str, arguments)))
+        example(name).main()
+        assert picture.read_bytes().startswith(b"\x89PNG")
+        return capsys.readouterr().out
+
+    return run
+
+
+def number(output, pattern):
+    return float(re.search(pattern.replace("#", r"([\d,.]+)"), output)[1].replace(",", ""))
+
+
+def test_demo_as_a_program(device, tmp_path):
+    options = "--beams", 8, "--device", device, "--out", tmp_path / "demo.png"
+    output = run_python(ROOT / "examples/demo.py", *options)
+    assert (
+        1000 < number(output, "# voxels") < number(output, "# points") < number(output, "# pairs")
+    )
+    assert output.count(" ms") == 3 and (tmp_path / "demo.png").exists()
+
+
+def test_demo_on_a_real_scan(run, data):
+    output = run("demo", data / "clouds/lidar_sweep.npy")
+    assert all(count in output for count in ["69,792 points", "12,864 voxels", "34,004,712 pairs"])
+
+
+@pytest.mark.parametrize("rows", [[], [[np.nan] * 3], [[1, 2, 3], [np.inf, 0, 0]]])
+def test_demo_on_next_to_nothing(run, tmp_path, rows):
+    np.save(tmp_path / "cloud.npy", np.array(rows).reshape(-1, 3))
+    assert number(run("demo", tmp_path / "cloud.npy"), "# voxels") == len(rows) // 2
+
+
+CLOUD = np.arange(18.0).reshape(6, 3) - 4
+
+
+def with_fields(*names):
+    array = np.ones(len(CLOUD), [(name, "f4") for name in names])
+    for name in names:
+        if name.lower() in ("x", "y", "z"):
+            array[name] = CLOUD[:, "xyz".index(name.lower())]
+    return array
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        CLOUD.astype(">f4"),
+        CLOUD.astype("i4"),
+        np.asfortranarray(CLOUD),
+        CLOUD.reshape(2, 3, 3),
+        np.hstack([CLOUD, CLOUD]),
+        with_fields("intensity", "Z", "X", "Y"),
+    ],
+)
+def test_npy_files_as_users_make_them(example, tmp_path, array):
+    np.save(tmp_path / "cloud.npy", array)
+    assert example("common").read_cloud(tmp_path / "cloud.npy").tolist() == CLOUD.tolist()
+
+
+@pytest.mark.parametrize("form", [{"text": True}, {"byte_order": "<"}, {"byte_order": ">"}])
+def test_ply_files_as_users_make_them(example, tmp_path, form):
+    plyfile, path = pytest.importorskip("plyfile"), tmp_path / "cloud.PLY"
+    vertices = plyfile.PlyElement.describe(with_fields("nx", "z", "x", "red", "y"), "vertex")
+    faces = plyfile.PlyElement.describe(np.zeros(2, [("vertex_indices", "i4", 3)]), "face")
+    plyfile.PlyData([faces, vertices], **form).write(path)
+    assert example("common").read_cloud(path).tolist() == CLOUD.tolist()
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(ValueError, match="early end"):
+        example("common").read_cloud(path)
+
+
+@pytest.mark.parametrize(
+    ("array", "message"),
+    [
+        (np.zeros((3, 100)), "transpose it"),
+        (np.zeros((5, 2)), "shape"),
+        (with_fields("x", "y", "depth"), "expected the fields x, y and z, got x, y, depth"),
+        (np.array([{}]), "objects"),
+    ],
+)
+def test_a_bad_file_ends_the_demo_with_its_cause(run, tmp_path, array, message):
+    np.save(tmp_path / "cloud.npy", array)
+    with pytest.raises(SystemExit, match=f"cannot read .*cloud.npy: .*{message}"):
+        run("demo", tmp_path / "cloud.npy")
+
+
+def test_normals(run, example, device):
+    assert number(run("normals", "--beams", 8), "# normals") > 1000
+    sphere = torch.nn.functional.normalize(torch.randn(5000, 3, device=device), dim=1)
+    normals, is_sound = example("normals").estimate_normals(sphere + 10, 0.15)
+    assert is_sound.all() and (normals * sphere).sum(dim=1).abs().min() > 0.99
+
+
+def test_sparse_convolution_learns(run):
+    assert number(run("sparse_conv", "--beams", 6, "--steps", 25), "#% labelled") > 70
+
+
+def test_sparse_convolution_equals_a_dense_one(example, device):
+    module = example("sparse_conv")
+    coords = voxelize(torch.rand(200, 3, device=device) * 8 - 3, 1.0).coords
+    features = torch.randn(len(coords), 4, dtype=torch.float64, device=device)
+    layer = module.SubmanifoldConv3d(4, 5).to(device, torch.float64)
+    x, y, z = (coords + 3).T
+    dense = features.new_zeros(4, 8, 8, 8)
+    dense[:, x, y, z] = features.T
+    expected = torch.nn.functional.conv3d(dense, layer.weight, layer.bias, padding=1)[:, x, y, z].T
+    torch.testing.assert_close(layer(features, module.kernel_map(coords)), expected)
+
+
+def test_voxel_map(run, example, device):
+    assert number(run("voxel_map", "--frames", 3, "--beams", 8, "--keep", 5), "# evicted") > 0
+    module, points = example("voxel_map"), torch.randn(3000, 3, device=device) * 3
+    world = HashMap(1, torch.int32, 3, torch.float32, 4, device)
+    for frame in points.chunk(4):
+        module.fuse(world, frame, 1.0)
+        module.evict_behind(world, -2.0, 1.0)
+    kept = points[points[:, 0] >= -2]
+    expected = voxelize(kept, 1.0, features=kept)
+    sums = gather(world.value_tensor(), world.find(expected.coords)[0])
+    assert len(world) == len(sums) and torch.equal(sums[:, 3].int(), expected.counts)
+    torch.testing.assert_close(sums[:, :3] / sums[:, 3:], expected.features)
+
+
+def test_periodic_simulation_conserves_energy(run):
+    assert number(run("periodic_md", "--cells", 4, "--steps", 200), "drift # an atom") < 0.01
