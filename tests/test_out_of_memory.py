@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import spatial_hash
+from spatial_hash.compat import torch_cluster
 from support import BACKENDS, run_python
 
 ops = torch.ops.spatial_hash
@@ -105,7 +106,19 @@ def searches():
     )
 
 
-CASES = [map_operators, growing_map, searches]
+def jobs():
+    points, crowd = torch.rand(COUNT // 4, 3), torch.zeros(COUNT, 3)
+    check_same_when_it_fits(
+        [
+            lambda: spatial_hash.voxelize(points, 0.01, features=points),
+            lambda: spatial_hash.neighbor_list(points, 0.015, torch.eye(3)),
+            lambda: torch_cluster.radius_graph(points, 0.02),
+            lambda: torch_cluster.radius(crowd, crowd[:2], 1.0, max_num_neighbors=COUNT),
+        ]
+    )
+
+
+CASES = [map_operators, growing_map, searches, jobs]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on address space")

@@ -59,12 +59,19 @@ def table_search(points: torch.Tensor, radius: float) -> object:
     )
 
 
+def periodic_pairs(points: torch.Tensor, cutoff: float) -> object:
+    cell = torch.eye(3, device=points.device)
+    return spatial_hash.neighbor_list(points, cutoff, cell, half=True)
+
+
 JOBS = {
     "flat map": map_round("flat"),
     "slab map": map_round("slab"),
     "radius_search": on_cloud(spatial_hash.radius_search),
     "radius_knn": on_cloud(lambda points, radius: spatial_hash.radius_knn(points, radius, 8)),
     "fixed_radius_search": on_cloud(table_search),
+    "voxelize": on_cloud(lambda points, size: spatial_hash.voxelize(points, size, features=points)),
+    "neighbor_list": on_cloud(periodic_pairs),
 }
 
 

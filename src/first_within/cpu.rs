@@ -39,6 +39,7 @@ pub(super) fn search<T: Coordinate>(job: &Job) -> Result<Tensor> {
             let hits = scanner.scan::<T, true>(&records, &runs, &query, test);
             row.clear();
             make_room(&mut row, hits);
+            make_room(&mut row, hits);
             row.extend(scanner.hits[..hits].iter().filter_map(|&slot| {
                 let record = &records.records[slot as usize];
                 let other = index_of(record) as usize;
@@ -59,6 +60,7 @@ pub(super) fn search<T: Coordinate>(job: &Job) -> Result<Tensor> {
                 row.truncate(most);
             }
             row.sort_unstable();
+            make_room(pairs, row.len());
             make_room(pairs, row.len());
             pairs.extend(row.iter().map(|&other| [index as u32, other]));
             so_far.fetch_add(row.len() as u64, Relaxed);

@@ -2,10 +2,12 @@
 
 import os
 import socket
+from pathlib import Path
 
 import pytest
 import torch
 
+import spatial_hash
 from containers.rank_cases import CASES
 from spatial_hash.containers.sharded import partition_of
 from support import ROOT, run_python
@@ -15,7 +17,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THR
 
 def launch(folder, backend, device, count):
     """For each rank, the cases that it passed, as "name group_size"."""
-    path = os.pathsep.join([str(ROOT / "python"), str(ROOT / "tests")])
+    path = os.pathsep.join([str(Path(spatial_hash.__file__).parents[1]), str(ROOT / "tests")])
     script = "-m", "containers.rank_cases"
     run_python(*script, folder, backend, device, count, PYTHONPATH=path, **LOOPBACK)
     return [(folder / f"passed.{rank}").read_text().splitlines() for rank in range(count)]

@@ -1,8 +1,10 @@
 import torch
 from torch import Tensor
 
+from .register import register_fake
 
-@torch.library.register_fake("spatial_hash::_neighbor_list")
+
+@register_fake("spatial_hash::_neighbor_list")
 def _neighbor_list(
     positions: Tensor,
     cutoff: float,

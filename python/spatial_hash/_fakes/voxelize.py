@@ -1,8 +1,10 @@
 import torch
 from torch import Tensor
 
+from .register import register_fake
 
-@torch.library.register_fake("spatial_hash::_voxelize")
+
+@register_fake("spatial_hash::_voxelize")
 def _voxelize(points: Tensor, voxel_size: list[float], batch: Tensor | None) -> tuple[Tensor, ...]:
     voxels = torch.library.get_ctx().new_dynamic_size()
     shapes = [
@@ -14,7 +16,7 @@ def _voxelize(points: Tensor, voxel_size: list[float], batch: Tensor | None) -> 
     return tuple(points.new_empty(shape, dtype=torch.int32) for shape in shapes)  # type: ignore[call-overload]
 
 
-@torch.library.register_fake("spatial_hash::_voxelize_features")
+@register_fake("spatial_hash::_voxelize_features")
 def _voxelize_features(features: Tensor, inverse: Tensor, voxels: int, reduce: str) -> Tensor:
     dtype = features.dtype if reduce in ("sum", "mean") else torch.int64
     return features.new_empty(voxels, features.shape[1], dtype=dtype)
