@@ -8,7 +8,7 @@ Indices = wp.types.vector(K, wp.int32)
 Squares = wp.types.vector(K, wp.float32)
 
 wp.config.quiet = True
-wp.set_module_options({"enable_backward": False})
+wp.set_module_options({"enable_backward": False, "max_unroll": K})
 
 
 @wp.kernel
@@ -54,18 +54,18 @@ def nearest(
     i = wp.hash_grid_point_id(grid, wp.tid())
     centre = points[i]
     best, squares = Indices(-1), Squares(wp.inf)
-    kept = int(0)  # noqa: RUF046, UP018
     for j in wp.hash_grid_query(grid, centre, r):
         square = wp.length_sq(points[j] - centre)
         if square <= r * r and square < squares[K - 1]:
-            place = wp.min(kept, K - 1)
-            while place > 0 and squares[wp.max(place - 1, 0)] > square:
-                squares[place] = squares[place - 1]
-                best[place] = best[place - 1]
-                place -= 1
-            squares[place] = square
-            best[place] = j
-            kept += 1
+            # Unrolled, so that the row stays in registers. Indexing it at run time is far slower.
+            moving = j
+            for place in range(K):
+                held, held_square = best[place], squares[place]
+                swaps = square < held_square
+                best[place] = wp.select(swaps, held, moving)
+                squares[place] = wp.min(square, held_square)
+                moving = wp.select(swaps, moving, held)
+                square = wp.max(square, held_square)
     for place in range(K):
         squares[place] = wp.sqrt(squares[place])
     index[i] = best
