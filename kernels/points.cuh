@@ -22,7 +22,8 @@ struct Point {
 // Axes that the cloud lacks are zero.
 DEVICE Point load_point(const DeviceCloud& cloud, u32 index) {
   const Real* given = (const Real*)cloud.coordinates + (u64)index * cloud.dims;
-  return {__ldg(given), cloud.dims > 1 ? __ldg(given + 1) : 0, cloud.dims > 2 ? __ldg(given + 2) : 0};
+  return {__ldg(given), cloud.dims > 1 ? __ldg(given + 1) : 0,
+          cloud.dims > 2 ? __ldg(given + 2) : 0};
 }
 
 // Zero without a batch.

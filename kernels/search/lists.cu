@@ -20,7 +20,8 @@ struct Counter {
 
   DEVICE bool long_run(u32 owner, const Query& owners, Run run) {
     u32 hits = 0;
-    test_together<256 / REAL_BITS>(launch.search, owners, run, [&](bool hit, u32, const Record&) { hits += hit; });
+    test_together<256 / REAL_BITS>(launch.search, owners, run,
+                                   [&](bool hit, u32, const Record&) { hits += hit; });
     hits = of_lane(warp_inclusive_sum(hits), WARP_SIZE - 1);
     if (lane_id() == owner) found += hits;
     // Only very long rows can add up to a result that must be refused, so only they report.
@@ -45,8 +46,8 @@ WALK_KERNEL(8) count_neighbors(Launch<CountPass> launch) {
 #endif
 
 // Gathers hits in shared memory, so that the warp can write rows side by side. If all its rows fit
-// there they are *pooled*, end to end, and written once with no idle lane. Otherwise each lane holds
-// up to 32 hits at a time.
+// there they are *pooled*, end to end, and written once with no idle lane. Otherwise each lane
+// holds up to 32 hits at a time.
 class Filler {
   static constexpr u32 WORDS_PER_LANE = 45, POOL = WORDS_PER_LANE * WARP_SIZE;
   // A pooled slot has its lane above it.
@@ -180,7 +181,8 @@ class Filler {
   DEVICE void write(u64 position, u32 slot, const Record& record, Point centre) const {
     store_index(pass.lists, position, !WITH_DISTANCES && pass.writes_slots ? slot : record.index);
     if (WITH_DISTANCES) {
-      ((Real*)pass.lists.distances)[position] = reported(pass.lists.report, measure(record.point, centre));
+      ((Real*)pass.lists.distances)[position] =
+          reported(pass.lists.report, measure(record.point, centre));
     }
   }
 

@@ -31,7 +31,8 @@ struct Row {
   Real* measures;
 
   DEVICE Row(const NearestPass& pass, u32 query)
-      : index(pass.index + (u64)query * pass.k), measures((Real*)pass.distances + (u64)query * pass.k) {}
+      : index(pass.index + (u64)query * pass.k),
+        measures((Real*)pass.distances + (u64)query * pass.k) {}
 
   DEVICE Neighbor get(u32 i) const { return {measures[i], index[i]}; }
 

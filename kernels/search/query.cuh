@@ -19,7 +19,8 @@ constexpr u32 NO_SLOT = 1u << 31;
 
 DEVICE Query given_query(const DeviceSearch& search, u32 index) {
   const Point point = load_point(search.queries, index);
-  return {point, BATCHED ? load_item(search.queries, index) : 0, index, NO_SLOT, true, is_finite(point)};
+  return {point,           BATCHED ? load_item(search.queries, index) : 0, index, NO_SLOT, true,
+          is_finite(point)};
 }
 
 // Queries are taken in bucket order, so that a warp's lanes read the same records.

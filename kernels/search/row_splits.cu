@@ -38,7 +38,8 @@ KERNEL(SPLITS_THREADS) sum_row_lengths(SumRows rows) {
     ends[i] = of_warp + warp_inclusive_sum(ends[i]);
     of_warp = __shfl_sync(FULL_WARP, ends[i], WARP_SIZE - 1);
   }
-  const u64 warp_start = __shfl_sync(FULL_WARP, block_exclusive_sum(lane_id() ? 0 : of_warp, of_tile), 0);
+  const u64 warp_start =
+      __shfl_sync(FULL_WARP, block_exclusive_sum(lane_id() ? 0 : of_warp, of_tile), 0);
 
   if (threadIdx.x < WARP_SIZE) {
     volatile u64* progress = (u64*)(rows.status + 1);

@@ -38,7 +38,8 @@ struct Row {
 
   DEVICE Neighbor neighbor(const SortRows& sort, u32 i) const {
     // The bound is for a row that damaged records left unwritten.
-    const Record record = load_record(sort.search.records, min(slot(sort, i), sort.search.records.count));
+    const Record record =
+        load_record(sort.search.records, min(slot(sort, i), sort.search.records.count));
     return {measure(record.point, centre), (u32)record.index};
   }
 
@@ -67,7 +68,8 @@ DEVICE void sort_in_place(const SortRows& sort, const Row& row) {
   };
   // Such a row is often one spot of coincident points, which come in order.
   bool unsorted = false;
-  for (u32 i = threadIdx.x + 1; i < row.length; i += ROW_SORT_THREADS) unsorted |= is_reversed(i - 1, i);
+  for (u32 i = threadIdx.x + 1; i < row.length; i += ROW_SORT_THREADS)
+    unsorted |= is_reversed(i - 1, i);
   if (__syncthreads_or(unsorted)) {
     sort_network<ROW_SORT_THREADS>(row.length, [&](u32 low, u32 high) {
       if (!is_reversed(low, high)) return;
@@ -76,7 +78,8 @@ DEVICE void sort_in_place(const SortRows& sort, const Row& row) {
       row.slot(sort, high) = slot;
     });
   }
-  for (u32 i = threadIdx.x; i < row.length; i += ROW_SORT_THREADS) row.write(sort, i, row.neighbor(sort, i));
+  for (u32 i = threadIdx.x; i < row.length; i += ROW_SORT_THREADS)
+    row.write(sort, i, row.neighbor(sort, i));
 }
 
 KERNEL(ROW_SORT_THREADS) sort_rows(SortRows sort) {

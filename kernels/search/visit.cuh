@@ -50,7 +50,8 @@ DEVICE u32 test_slots(const DeviceSearch& search, const Query& query, u32 begin,
 #pragma unroll
     for (u32 i = step; i < step + STEP; ++i) {
       const u64 slot = (u64)begin + i;
-      if (is_neighbor(search, query, slot, load_record(search.records, slot).point)) hits |= 1u << i;
+      if (is_neighbor(search, query, slot, load_record(search.records, slot).point))
+        hits |= 1u << i;
     }
   }
   return hits & lowest_bits(length) & ~only_bit(query.own_slot - begin);
@@ -80,7 +81,8 @@ DEVICE void test_together(const DeviceSearch& search, const Query& query, Run ru
 //   sink.short_run(begin, length)       each lane for its own query; `length` is 0 to 32
 //   sink.long_run(owner, query, run)    for the query of the lane `owner`; false ends the walk
 template <class Sink>
-DEVICE void visit(const DeviceSearch& search, const Source& source, const Query& query, Sink& sink) {
+DEVICE void visit(const DeviceSearch& search, const Source& source, const Query& query,
+                  Sink& sink) {
   Runs runs(source, query);
   // The next run's bounds load while this one is tested.
   Run upcoming;

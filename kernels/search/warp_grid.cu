@@ -25,5 +25,6 @@ KERNEL(BOUNDS_THREADS) bucket_bounds(BucketBounds bounds) {
   const u32 bucket = bounds.sorted_keys[slot];
   bounds.point_cells[slot] = bucket;
   if (slot == 0 || bounds.sorted_keys[slot - 1] != bucket) bounds.starts[bucket] = slot;
-  if (slot + 1 == bounds.count || bounds.sorted_keys[slot + 1] != bucket) bounds.ends[bucket] = slot + 1;
+  if (slot + 1 == bounds.count || bounds.sorted_keys[slot + 1] != bucket)
+    bounds.ends[bucket] = slot + 1;
 }

@@ -21,7 +21,8 @@ KERNEL(CHECK_THREADS) check_table(CheckTable check) {
     if (index >= count) {
       faults |= BAD_INDEX;
     } else if (is_finite(record.point)) {
-      const u32 bucket = buckets_of(table.items, index).of_point(record.point, table.cells_per_unit);
+      const u32 bucket =
+          buckets_of(table.items, index).of_point(record.point, table.cells_per_unit);
       if (slot < splits[bucket] || slot >= splits[bucket + 1]) faults |= MISPLACED;
     }
   }

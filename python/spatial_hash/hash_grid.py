@@ -106,7 +106,8 @@ class HashGrid(torch.nn.Module):
             room = values.numel() + (per_point * (spare + 256) if spare > 0 else 0)
             storage = values.new_empty(room)
             self._storage[name] = storage
-        return storage[: values.numel()].view(values.shape).copy_(values)
+        strides = [1] if values.dim() == 1 else [values.shape[1], 1]
+        return storage.as_strided(values.shape, strides).copy_(values)
 
     @torch.jit.export
     def search(
@@ -305,6 +306,6 @@ def _can_hold(storage: Tensor, values: Tensor) -> bool:
     if storage.dtype != values.dtype or storage.device != values.device:
         return False
     # What was made in inference mode can be written only in that mode.
-    if torch.ops.aten.is_inference(storage) and not torch.ops.aten.is_inference(torch.empty(0)):
+    if storage.is_inference() and not torch.empty(0).is_inference():
         return False
     return storage.numel() >= values.numel()

@@ -36,7 +36,7 @@ pub(super) fn search<T: Coordinate>(job: &Job) -> Result<Tensor> {
             runs.clear();
             source.list(&query, &mut runs);
             let test = Test { centre: query.point, limit, metric: Metric::L2 };
-            let hits = scanner.scan::<T, true>(&records, &runs, &query, test);
+            let hits = scanner.scan::<T, true>(&records, &runs, test);
             row.clear();
             make_room(&mut row, hits);
             make_room(&mut row, hits);

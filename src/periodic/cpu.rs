@@ -115,7 +115,7 @@ impl Walk<'_> {
                     kept += usize::from(runs[kept][0] < runs[kept][1]);
                 }
                 let test = Test { centre, limit, metric: Metric::L2 };
-                let found = scanner.scan::<f64, true>(&self.records, &runs[..kept], &query, test);
+                let found = scanner.scan::<f64, true>(&self.records, &runs[..kept], test);
 
                 let (hits, mut kept) = (&mut scanner.hits[..found], 0);
                 for hit in 0..found {

@@ -13,6 +13,9 @@ pub trait Real: Float + Pod + Send + Sync {
     fn next_above(self) -> Self;
     /// Rounds toward zero and saturates; NaN gives 0.
     fn truncated(self) -> i64;
+    /// The floor, of a value that is first clamped to plus or minus `bound`, which is below 2^63.
+    /// Knowing the range saves most of the instructions of [`Self::floored`].
+    fn floored_within(self, bound: f32) -> i64;
 
     /// As `floor`, which is a library call on the x86-64 baseline.
     #[inline(always)]
@@ -53,6 +56,17 @@ macro_rules! real {
             #[inline(always)]
             fn next_above(self) -> Self {
                 self.next_up()
+            }
+
+            #[inline(always)]
+            fn floored_within(self, bound: f32) -> i64 {
+                assert!(bound.abs() < i64::MAX as f32);
+                let (low, high) = (Self::from(-bound), Self::from(bound));
+                let above = if self > low { self } else { low };
+                let value = if above < high { above } else { high };
+                // SAFETY: the comparisons leave a value within the bounds, for NaN too.
+                let truncated = unsafe { value.to_int_unchecked::<i64>() };
+                truncated - i64::from(truncated as Self > value)
             }
 
             #[inline(always)]

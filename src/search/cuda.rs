@@ -12,10 +12,6 @@ use crate::cuda::{kernel_files, kernel_struct, shared_constants};
 use crate::points::DeviceCloud;
 use crate::torch::{TensorExt, empty};
 
-/// What a search may take beyond its results. The allocator's rounding brings it to at most 64.
-const BYTES_PER_POINT: usize = 58;
-/// Few walks make more masks than this.
-const MAX_MASKS: usize = 32;
 /// Warps for each multiprocessor. Lanes test short runs alone, which wants the warps full; work that
 /// a warp does for one query at a time wants many of them.
 const FULL_WARPS: usize = 16;
@@ -266,23 +262,10 @@ impl<S: Source> Search<'_, S> {
         let launch = Launch { search, source: self.source.on_gpu(self.ball), pass };
         kernels.launch(name, Grid::covering(threads, SEARCH_THREADS), launch)
     }
-
-    /// As many masks as the memory that is left holds.
-    fn masks_per_query(&self) -> usize {
-        let (points, queries) = (self.points(), self.query_count());
-        let used = self.source.records().words.addresses().len()
-            + points.copied_bytes
-            + self.queries.map_or(0, |queries| queries.copied_bytes)
-            + self.query_order.as_ref().map_or(0, |order| order.addresses().len());
-        // The smallest table is 32 KiB, however few the points.
-        let allowed = BYTES_PER_POINT * points.count.max(queries) + (40 << 10);
-        (allowed.saturating_sub(used) / (4 * queries.max(1))).min(MAX_MASKS)
-    }
 }
 
-fn masks_of(masks: Option<&Tensor>) -> Masks {
-    let per_query = masks.map_or(0, |masks| masks.size()[0] as u32);
-    Masks { words: DevicePtr::of_optional(masks), per_query }
+fn masks_of(masks: &Tensor) -> Masks {
+    Masks { words: DevicePtr::of(masks), per_query: masks.size()[0] as u32 }
 }
 
 pub(super) fn order_queries<S: Source>(
@@ -314,7 +297,7 @@ pub(super) fn count<S: Source>(
     let stream = kernels.stream;
     let tiles = count.div_ceil(SPLITS_TILE as usize).max(1);
     let status_words = empty(&[Status::WORDS + tiles], Kind::Int64, device)?;
-    let masks = Some(empty(&[search.masks_per_query(), count], Kind::Int, device)?);
+    let masks = empty(&[search.spare_words_per_query(), count], Kind::Int, device)?;
     let status = DevicePtr::of(&status_words);
     stream.zero(DevicePtr::<u64>::of(&status_words), Status::WORDS + tiles)?;
     // The upper half of the splits' memory.
@@ -322,7 +305,7 @@ pub(super) fn count<S: Source>(
     if search.source.is_untrusted() && search.queries.is_none() {
         stream.zero(counts, count)?;
     }
-    let pass = CountPass { counts, status, masks: masks_of(masks.as_ref()), most_pairs };
+    let pass = CountPass { counts, status, masks: masks_of(&masks), most_pairs };
     search.walk(kernels, "count_neighbors", FULL_WARPS, pass)?;
 
     let rows =
@@ -351,9 +334,12 @@ pub(super) fn fill<S: Source>(
     let variant = Variant { fill: true, with_distances, by_index: false };
     // The masks serve only a walk with the count's own warps, and long rows make little use of them.
     let has_long_rows = lists.length > LONG_ROW * search.query_count() as u64;
-    let (warps, masks) =
-        if has_long_rows { (MANY_WARPS, None) } else { (FULL_WARPS, counted.masks.as_ref()) };
-    let pass = FillPass { lists, masks: masks_of(masks), writes_slots };
+    let (warps, masks) = if has_long_rows {
+        (MANY_WARPS, Masks { words: DevicePtr::NULL, per_query: 0 })
+    } else {
+        (FULL_WARPS, masks_of(&counted.masks))
+    };
+    let pass = FillPass { lists, masks, writes_slots };
     search.walk(search.load(S::lists_program(), variant)?, "fill_rows", warps, pass)?;
 
     let Some(order) = listing.order else {

@@ -19,7 +19,7 @@ use self::records::Records;
 use crate::cpu::physical_memory;
 use crate::cuda::{CudaType, Program};
 use crate::points::{Cloud, Real, with_real};
-use crate::torch::empty;
+use crate::torch::{TensorExt, empty};
 
 pub use ball::{Ball, Metric, Report};
 pub use cells::Cells;
@@ -27,6 +27,10 @@ pub use operators::{OPERATORS, index_kind};
 
 /// The most pairs of one search. Counting stops soon after this many.
 const MAX_PAIRS: u64 = 1 << 36;
+/// What a search may take beyond its results. The allocator's rounding brings it to at most 64.
+const BYTES_PER_POINT: usize = 58;
+/// Few walks make more masks than this.
+const MAX_MASKS: usize = 32;
 
 /// A table of points. `kernels/search/visit.cuh` says what its kernels must define.
 pub trait Source {
@@ -76,8 +80,8 @@ pub struct Counted {
     pub row_splits: Tensor,
     /// Int64, on the search's device: a `cuda::Status`, or on the CPU only its first word.
     status: Tensor,
-    /// What the count saved for the fill, on the GPU.
-    masks: Option<Tensor>,
+    /// Masks of hits that the count saved, so that the fill need not test again.
+    masks: Tensor,
 }
 
 /// The rows of a neighbour list.
@@ -180,6 +184,18 @@ impl<'a, S: Source> Search<'a, S> {
 
     fn query_count(&self) -> usize {
         self.queries.unwrap_or(self.points()).count
+    }
+
+    /// The memory that is left for a count to save its masks in.
+    fn spare_words_per_query(&self) -> usize {
+        let (points, queries) = (self.points(), self.query_count());
+        let used = self.source.records().words.addresses().len()
+            + points.copied_bytes
+            + self.queries.map_or(0, |queries| queries.copied_bytes)
+            + self.query_order.as_ref().map_or(0, |order| order.addresses().len());
+        // The smallest table is 32 KiB, however few the points.
+        let allowed = BYTES_PER_POINT * points.count.max(queries) + (40 << 10);
+        (allowed.saturating_sub(used) / (4 * queries.max(1))).min(MAX_MASKS)
     }
 
     /// On the CPU an allocation can succeed and the process be killed when it is written.

@@ -27,7 +27,8 @@ pub fn cells_per_unit<T: Real>(radius: f64) -> T {
 /// hold becomes its lowest value.
 #[inline(always)]
 pub fn cell_of<T: Real>(scaled: T) -> i32 {
-    if scaled.abs() < T::of(2f64.powi(31)) { scaled.floored() as i32 } else { i32::MIN }
+    // The upper bound wraps to the lower one, which NaN gives too.
+    scaled.floored_within(-(i32::MIN as f32)) as i32
 }
 
 /// The buckets of one batch item.

@@ -83,7 +83,7 @@ impl<T: Real> Axis<T> {
     pub fn cell(self, coordinate: T) -> i64 {
         let first_far = T::epsilon().recip().truncated();
         if coordinate.abs() < self.far {
-            return (coordinate * self.cells_per_unit).floored().clamp(-first_far, first_far);
+            return (coordinate * self.cells_per_unit).floored_within(first_far as f32);
         }
         let cell = first_far + (coordinate.abs().bits() - self.far.bits()) as i64;
         if coordinate < T::zero() { -cell } else { cell }

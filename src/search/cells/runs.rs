@@ -69,7 +69,8 @@ impl Span {
     /// No point of the cell is nearer than this, in cells.
     #[inline(always)]
     fn gap(&self, cell: u32) -> f32 {
-        larger(larger(cell as f32 - self.high, self.low - (cell + 1) as f32), 0.0)
+        let edge = cell as i32 as f32;
+        larger(larger(edge - self.high, self.low - (edge + 1.0)), 0.0)
     }
 }
 
@@ -78,6 +79,14 @@ impl Span {
 fn larger(a: f32, b: f32) -> f32 {
     if a > b { a } else { b }
 }
+
+#[inline(always)]
+fn smaller(a: f32, b: f32) -> f32 {
+    if a < b { a } else { b }
+}
+
+/// Rows that are trimmed at once, in the vectors that every x86-64 has.
+const LANES: usize = 4;
 
 pub struct HostCells<'a, T> {
     pub buckets: Buckets<T>,
@@ -89,17 +98,37 @@ pub struct HostCells<'a, T> {
 }
 
 impl<T: Real> HostCells<'_, T> {
-    /// Half the ball's length within a row, in cells, or a negative number if it misses the row.
+    /// For each of some rows, the first slice that the ball touches and the number of them.
     #[inline(always)]
-    fn half_chord(&self, y_gap: f32, z_gap: f32) -> f32 {
-        let reach = self.reach_in_cells;
-        match self.metric {
-            Metric::L1 => reach - y_gap - z_gap,
-            Metric::L2 => {
-                let rest = reach * reach - y_gap * y_gap - z_gap * z_gap;
+    fn trim(&self, x: &Span, y_gaps: [f32; LANES], z_gap: f32) -> ([u32; LANES], [u32; LANES]) {
+        let (reach, slices) = (self.reach_in_cells, (1 << self.buckets.layout.x_shift()) as f32);
+        // Half the ball's length within the row, or a negative number if it misses the row.
+        let halves = match self.metric {
+            Metric::L1 => y_gaps.map(|y_gap| reach - y_gap - z_gap),
+            Metric::L2 => y_gaps.map(|y_gap| {
+                let rest = reach * reach - z_gap * z_gap - y_gap * y_gap;
                 rest.abs().sqrt().copysign(rest)
-            }
-            Metric::Linf => reach,
+            }),
+            Metric::Linf => [reach; LANES],
+        };
+        let last = f32::from(x.last as u16);
+        let slice_at = |position: f32| {
+            let within = smaller(larger(position, 0.0), last);
+            // SAFETY: the comparisons leave a value from 0 to 2^16, for NaN too.
+            unsafe { within.to_int_unchecked::<i32>() as u32 }
+        };
+        let firsts = halves.map(|half| slice_at(x.low - half * slices));
+        let ends = halves.map(|half| slice_at(x.high + half * slices) + 1);
+        let length = |lane: usize| if halves[lane] >= 0.0 { ends[lane] - firsts[lane] } else { 0 };
+        (firsts, std::array::from_fn(length))
+    }
+
+    /// For buckets that go past the table's end.
+    #[cold]
+    fn list_wrapped(&self, begin: u32, end: u32, runs: &mut Vec<Run>) {
+        let count = self.buckets.count;
+        for buckets in [[begin.min(count), count], [begin.saturating_sub(count), end - count]] {
+            runs.push(buckets.map(|bucket| self.starts[bucket as usize]));
         }
     }
 }
@@ -114,24 +143,27 @@ impl<T: Real> Runs<T> for HostCells<'_, T> {
         let x = Span::new(self.buckets.x, query.point[0], self.reach[0]);
         let [y, z] = [1, 2].map(|axis| Span::new(across, query.point[axis], self.reach[axis]));
         debug_assert!(y.last < MAX_ROWS && z.last < MAX_ROWS);
-        let slices = (1 << layout.x_shift()) as f32;
         let along_row = self.buckets.along_row(x.first);
-        let mut layer = layout.row(y.first, z.first, query.item);
-        for z_cell in 0..z.last + 1 {
-            let (mut row, z_gap) = (layer, z.gap(z_cell));
-            for y_cell in 0..y.last + 1 {
-                let half = self.half_chord(y.gap(y_cell), z_gap) * slices;
-                let first = ((x.low - half) as i32).clamp(0, x.last as i32) as u32;
-                let last = ((x.high + half) as i32).clamp(first as i32, x.last as i32) as u32;
-                let begin = wrap(wrap(scale_down(row, count) + along_row, count) + first, count);
-                let end = begin + (last + 1 - first) * u32::from(half >= 0.0);
-                runs.push([begin, end.min(count)].map(|bucket| self.starts[bucket as usize]));
-                if end > count {
-                    runs.push([0, self.starts[(end - count) as usize]]);
+        let corner = layout.row(y.first, z.first, query.item);
+        for y_first in (0..y.last + 1).step_by(LANES) {
+            let y_gaps = std::array::from_fn(|lane| y.gap(y_first + lane as u32));
+            let rows = (y.last + 1 - y_first) as usize;
+            let mut layer = corner.wrapping_add(layout.y_stride.wrapping_mul(y_first.into()));
+            for z_cell in 0..z.last + 1 {
+                let (firsts, lengths) = self.trim(&x, y_gaps, z.gap(z_cell));
+                let mut row = layer;
+                for (first, length) in firsts.into_iter().zip(lengths).take(rows) {
+                    let begin = wrap(scale_down(row, count) + along_row, count) + first;
+                    let end = begin + length;
+                    if end <= count {
+                        runs.push([begin, end].map(|bucket| self.starts[bucket as usize]));
+                    } else {
+                        self.list_wrapped(begin, end, runs);
+                    }
+                    row = row.wrapping_add(layout.y_stride);
                 }
-                row = row.wrapping_add(layout.y_stride);
+                layer = layer.wrapping_add(layout.z_stride);
             }
-            layer = layer.wrapping_add(layout.z_stride);
         }
     }
 }

@@ -14,7 +14,7 @@ use anyhow::Result;
 use bytemuck::Pod;
 use tch::{Device, Kind, Tensor};
 
-use self::walk::Walk;
+use self::walk::{Finder, Walk};
 use super::records::index_of;
 use super::{Counted, Listing, Lists, Nearest, Order, Report, Search, Source};
 use crate::bucket_sort;
@@ -117,26 +117,42 @@ pub(super) fn count<T: Coordinate>(
     most: u64,
 ) -> Result<Counted> {
     let splits = row_splits.as_mut_slice::<u64>()?;
-    count_rows(&Walk::<T>::new(search)?, &mut splits[1..], most);
+    let walk = Walk::<T>::new(search)?;
+    let per_query = if walk.takes_notes() { search.spare_words_per_query() } else { 0 };
+    let mut notes = empty(&[per_query, walk.count], Kind::Int, Device::Cpu)?;
+    count_rows(&walk, &mut splits[1..], notes.as_mut_slice()?, most);
     splits[0] = 0;
     let mut pairs = 0;
     for split in splits {
         pairs += *split;
         *split = pairs;
     }
-    Ok(Counted { row_splits, status: Tensor::f_from_slice(&[pairs as i64])?, masks: None })
+    Ok(Counted { row_splits, status: Tensor::f_from_slice(&[pairs as i64])?, masks: notes })
 }
 
-fn count_rows<T: Coordinate>(walk: &Walk<T>, lengths: &mut [u64], most: u64) {
+/// Each task's share of `notes` gets their number, and then those of as many queries as fit.
+fn count_rows<T: Coordinate>(walk: &Walk<T>, lengths: &mut [u64], notes: &mut [u32], most: u64) {
     let (lengths, so_far) = (crate::cpu::atomic_u64(lengths), AtomicU64::new(0));
-    walk.for_each(|position, finder| {
-        prefetch(lengths, walk.index_at(position + AHEAD));
-        let query = walk.query_at(position);
-        let length = if so_far.load(Relaxed) > most { 0 } else { finder.count(&query) as u64 };
-        lengths[query.index].store(length, Relaxed);
-        // Only very long rows can add up to a result that must be refused, so only they report.
-        if length >= 4096 {
-            so_far.fetch_add(length, Relaxed);
+    walk.for_each(notes, |positions, share, finder| {
+        let (mut used, mut has_room) = (1, true);
+        for position in positions {
+            prefetch(lengths, walk.index_at(position + AHEAD));
+            let query = walk.query_at(position);
+            let (length, notes) =
+                if so_far.load(Relaxed) > most { (0, &[][..]) } else { finder.count(&query) };
+            lengths[query.index].store(length as u64, Relaxed);
+            has_room &= used + notes.len() <= share.len();
+            if has_room {
+                share[used..][..notes.len()].copy_from_slice(notes);
+                used += notes.len();
+            }
+            // Only very long rows can add up to a result that must be refused, so only they report.
+            if length >= 4096 {
+                so_far.fetch_add(length as u64, Relaxed);
+            }
+        }
+        if let Some(first) = share.first_mut() {
+            *first = used as u32 - 1;
         }
     });
 }
@@ -149,10 +165,12 @@ pub(super) fn fill<T: Coordinate>(
 ) -> Result<()> {
     let (walk, splits) = (Walk::<T>::new(search)?, counted.row_splits.as_slice()?);
     let distances = Rows::new(&mut lists.distances)?;
+    let mut notes = counted.masks.shallow_clone();
+    let notes = notes.as_mut_slice()?;
     if listing.index_kind == Kind::Int64 {
-        fill_rows::<T, u64>(&walk, splits, listing, Rows::new(&mut lists.index)?, distances);
+        fill_rows::<T, u64>(&walk, splits, notes, listing, Rows::new(&mut lists.index)?, distances);
     } else {
-        fill_rows::<T, u32>(&walk, splits, listing, Rows::new(&mut lists.index)?, distances);
+        fill_rows::<T, u32>(&walk, splits, notes, listing, Rows::new(&mut lists.index)?, distances);
     }
     Ok(())
 }
@@ -160,13 +178,14 @@ pub(super) fn fill<T: Coordinate>(
 fn fill_rows<T: Coordinate, I: Pod + Send + From<u32>>(
     walk: &Walk<T>,
     splits: &[usize],
+    notes: &mut [u32],
     listing: Listing,
     index: Rows<I>,
     distances: Rows<T>,
 ) {
     let length = index.all.len();
     let row_of = |query: usize| splits[query].min(length)..splits[query + 1].min(length);
-    walk.for_each(|position, finder| {
+    let fill_row = |position, notes: &mut &[u32], finder: &mut Finder<T>| {
         prefetch(splits, walk.index_at(position + 2 * AHEAD));
         let upcoming = row_of(walk.index_at(position + AHEAD));
         index.prefetch(upcoming.clone());
@@ -174,24 +193,34 @@ fn fill_rows<T: Coordinate, I: Pod + Send + From<u32>>(
 
         let query = walk.query_at(position);
         let row = row_of(query.index);
-        if row.is_empty() {
+        let mut found = splits[query.index + 1] - splits[query.index];
+        if !notes.is_empty() {
+            finder.replay(notes, found);
+        } else if row.is_empty() {
             return;
+        } else {
+            found = finder.collect(&query);
         }
         let distance_row = if listing.distances.is_some() { row.clone() } else { 0..0 };
         // SAFETY: the splits rise, and each query is visited once and has an index of its own.
         let (index, distances) = unsafe { (index.row(row), distances.row(distance_row)) };
         let report = listing.distances.unwrap_or(Report::Measure);
         if let Some(order) = listing.order {
-            let (_, keys) = finder.first(&query, index.len(), order);
+            let keys = finder.first(&query, found, index.len(), order);
             return write_keys(keys, report, index, distances);
         }
-        let slots = finder.slots(&query);
+        let slots = finder.slots(found);
         for (index, &slot) in index.iter_mut().zip(slots) {
             *index = index_of(&walk.records.records[slot as usize]).into();
         }
         for (distance, &slot) in distances.iter_mut().zip(slots) {
             *distance = report.of(walk.neighbor(slot, &query).0);
         }
+    };
+    walk.for_each(notes, |positions, share, finder| {
+        let mut notes =
+            share.split_first().map_or(&[][..], |(&count, rest)| &rest[..count as usize]);
+        positions.for_each(|position| fill_row(position, &mut notes, finder));
     });
 }
 
@@ -221,7 +250,7 @@ pub(super) fn nearest<T: Coordinate>(
     let (counts, truncated) =
         (Rows::<u32>::new(&mut nearest.counts)?, Rows::<u8>::new(&mut nearest.truncated)?);
     let row_of = |query: usize| query * k..(query + 1) * k;
-    walk.for_each(|position, finder| {
+    let fill_row = |position, finder: &mut Finder<T>| {
         let upcoming = row_of(walk.index_at(position + AHEAD));
         index.prefetch(upcoming.clone());
         distances.prefetch(upcoming);
@@ -237,11 +266,13 @@ pub(super) fn nearest<T: Coordinate>(
                 truncated.row(own),
             )
         };
-        let (found, keys) = finder.first(&query, k, order);
+        let found = finder.collect(&query);
+        let keys = finder.first(&query, found, k, order);
         write_keys(keys, report, index, distances);
         index[keys.len()..].fill(u32::MAX);
         distances[keys.len()..].fill(T::infinity());
         (count[0], truncated[0]) = (keys.len() as u32, (found > k).into());
-    });
+    };
+    walk.for_each(&mut [], |positions, _, finder| positions.for_each(|at| fill_row(at, finder)));
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! The inner loop of every CPU search: testing runs of slots, a group at a time.
 
-use super::{Query, Run};
+use super::Run;
 use crate::cpu::make_room;
 use crate::points::Real;
 use crate::search::Metric;
@@ -65,13 +65,13 @@ fn test_portably<T: Real>(group: &Group<T>, test: Test<T>) -> u32 {
 }
 
 /// For each mask of a group's hits, their positions.
-static POSITIONS: [[u8; GROUP as usize]; 1 << GROUP] = {
+static POSITIONS: [[u32; GROUP as usize]; 1 << GROUP] = {
     let mut all = [[0; GROUP as usize]; 1 << GROUP];
     let mut mask = 0;
     while mask < all.len() {
         let (mut rest, mut rank) = (mask, 0);
         while rest != 0 {
-            all[mask][rank] = rest.trailing_zeros() as u8;
+            all[mask][rank] = rest.trailing_zeros();
             (rest, rank) = (rest & (rest - 1), rank + 1);
         }
         mask += 1;
@@ -85,17 +85,50 @@ const QUEUE: usize = 64;
 /// This many groups of a run are listed without a branch.
 const AT_ONCE: usize = 4;
 
+/// A *note* is a group that had hits: its first slot, above its mask. It holds slots below this.
+pub const NOTED_SLOTS: usize = 1 << (32 - GROUP);
+
+#[inline(always)]
+fn list_hits(list: &mut [u32], first: u32, hits: u8) {
+    let slots = POSITIONS[hits as usize].map(|position| first + position);
+    list[..GROUP as usize].copy_from_slice(&slots);
+}
+
 /// One thread's scratch.
 pub struct Scanner {
     /// Each group's first slot, and its run's end.
     queue: [[u32; 2]; QUEUE + AT_ONCE],
     /// Starts with the slots that the last scan collected.
+    /// After a scan that only counts, it starts with `notes` notes instead.
     pub hits: Vec<u32>,
+    pub notes: usize,
 }
 
 impl Scanner {
     pub fn new() -> Self {
-        Self { queue: [[0; 2]; QUEUE + AT_ONCE], hits: Vec::new() }
+        Self { queue: [[0; 2]; QUEUE + AT_ONCE], hits: Vec::new(), notes: 0 }
+    }
+
+    #[inline(always)]
+    fn ensure_room(&mut self, room: usize) {
+        if self.hits.len() < room {
+            let more = 2 * room - self.hits.len();
+            make_room(&mut self.hits, more);
+            self.hits.resize(2 * room, 0);
+        }
+    }
+
+    /// Collects `found` slots from the notes of an earlier scan, and returns the notes after them.
+    pub fn replay<'a>(&mut self, notes: &'a [u32], found: usize) -> &'a [u32] {
+        self.ensure_room(found + GROUP as usize);
+        let (mut notes, mut collected) = (notes.iter(), 0);
+        while collected < found
+            && let Some(&note) = notes.next()
+        {
+            list_hits(&mut self.hits[collected..], note >> GROUP, note as u8);
+            collected += (note as u8).count_ones() as usize;
+        }
+        notes.as_slice()
     }
 
     /// Counts the slots of `runs` that pass the test and, with `COLLECT`, lists them in `hits`.
@@ -103,17 +136,14 @@ impl Scanner {
         &mut self,
         records: &HostRecords<T>,
         runs: &[Run],
-        query: &Query<T>,
         test: Test<T>,
     ) -> usize {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("popcnt") {
             // SAFETY: the features were just detected.
-            return unsafe { self.scan_avx2::<T, COLLECT>(records, runs, query.own_slot, test) };
+            return unsafe { self.scan_avx2::<T, COLLECT>(records, runs, test) };
         }
-        self.scan_with::<T, COLLECT>(records, runs, query.own_slot, |group| {
-            test_portably(group, test)
-        })
+        self.scan_with::<T, COLLECT>(records, runs, |group| test_portably(group, test))
     }
 
     #[cfg(target_arch = "x86_64")]
@@ -122,13 +152,17 @@ impl Scanner {
         &mut self,
         records: &HostRecords<T>,
         runs: &[Run],
-        own_slot: u32,
         test: Test<T>,
     ) -> usize {
         // SAFETY: this function runs only with AVX2.
-        self.scan_with::<T, COLLECT>(records, runs, own_slot, |group| unsafe {
-            T::test_avx2(group, test)
-        })
+        let with = |group: &_, metric| unsafe { T::test_avx2(group, Test { metric, ..test }) };
+        // The usual metric gets a loop of its own, with no branch.
+        match test.metric {
+            Metric::L2 => {
+                self.scan_with::<T, COLLECT>(records, runs, |group| with(group, Metric::L2))
+            }
+            other => self.scan_with::<T, COLLECT>(records, runs, |group| with(group, other)),
+        }
     }
 
     #[inline(always)]
@@ -136,11 +170,10 @@ impl Scanner {
         &mut self,
         records: &HostRecords<T>,
         runs: &[Run],
-        own_slot: u32,
         test: impl Fn(&Group<T>) -> u32,
     ) -> usize {
         let (mut runs, mut found) = (runs.iter(), 0);
-        let (mut begin, mut end) = (0, 0);
+        let (mut begin, mut end, mut notes) = (0, 0, 0);
         loop {
             let mut queued = 0;
             while queued < QUEUE {
@@ -157,26 +190,23 @@ impl Scanner {
                 begin += AT_ONCE as u32 * GROUP;
             }
 
-            let room = found + (queued + 1) * GROUP as usize;
-            if COLLECT && self.hits.len() < room {
-                let more = 2 * room - self.hits.len();
-                make_room(&mut self.hits, more);
-                self.hits.resize(2 * room, 0);
-            }
+            let room = if COLLECT { found } else { notes } + (queued + 1) * GROUP as usize;
+            self.ensure_room(room);
             let collected = &mut self.hits[..];
             for &[first, end] in &self.queue[..queued] {
                 let group = records.records[first as usize..].first_chunk().expect("spare records");
                 let in_run = (1u32 << (end - first).min(GROUP)) - 1;
-                let own = 1u32 << own_slot.wrapping_sub(first).min(GROUP);
-                let hits = (test(group) & in_run & !own) as u8;
+                let hits = (test(group) & in_run) as u8;
                 if COLLECT {
-                    let slots =
-                        POSITIONS[hits as usize].map(|position| first + u32::from(position));
-                    collected[found..][..GROUP as usize].copy_from_slice(&slots);
+                    list_hits(&mut collected[found..], first, hits);
+                } else {
+                    collected[notes] = first << GROUP | u32::from(hits);
+                    notes += usize::from(hits != 0);
                 }
                 found += u32::from(hits).count_ones() as usize;
             }
             if queued < QUEUE {
+                self.notes = notes;
                 return found;
             }
         }

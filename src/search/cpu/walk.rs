@@ -1,8 +1,10 @@
 //! Taking the queries in bucket order, on every thread, and finding the hits of each.
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 
-use super::scan::{Coordinate, Scanner, Test};
+use super::scan::{Coordinate, NOTED_SLOTS, Scanner, Test};
 use super::{Query, Run, Runs};
 use crate::cpu::{Workers, make_room};
 use crate::points::{HostCloud, is_finite};
@@ -83,11 +85,18 @@ impl<'a, T: Coordinate> Walk<'a, T> {
         }
     }
 
-    /// Calls `visit` once with each position.
-    pub fn for_each(&self, visit: impl Fn(usize, &mut Finder<T>) + Sync) {
+    /// Calls `visit` with ranges that cover the positions, each with its share of `words`.
+    pub fn for_each(
+        &self,
+        words: &mut [u32],
+        visit: impl Fn(Range<usize>, &mut [u32], &mut Finder<T>) + Sync,
+    ) {
         // Tasks are short, because a few neighbouring queries may hold most of the work.
-        let task = (self.count / (16 * self.workers.count())).clamp(1, 512);
-        self.workers.for_each((0..self.count).step_by(task), |first| {
+        let task = (self.count / 256).clamp(1, 512);
+        let per_task = words.len() / self.count.max(1) * task;
+        let shares =
+            words.chunks_mut(per_task.max(1)).chain(std::iter::repeat_with(Default::default));
+        self.workers.for_each((0..self.count).step_by(task).zip(shares), |(first, share)| {
             let mut finder = Finder {
                 walk: self,
                 scanner: Scanner::new(),
@@ -95,8 +104,18 @@ impl<'a, T: Coordinate> Walk<'a, T> {
                 keys: vec![],
                 by_index: vec![],
             };
-            (first..self.count.min(first + task)).for_each(|position| visit(position, &mut finder));
+            visit(first..self.count.min(first + task), share, &mut finder);
         });
+    }
+
+    /// Whether some slots within the radius are not neighbours.
+    fn must_filter(&self) -> bool {
+        !self.records.items.is_empty() || self.exclude == Exclude::Coincident
+    }
+
+    /// Whether a count's notes name exactly the neighbours.
+    pub fn takes_notes(&self) -> bool {
+        !self.must_filter() && self.records.count < NOTED_SLOTS
     }
 
     #[inline(always)]
@@ -123,28 +142,39 @@ impl<T: Coordinate> Finder<'_, T> {
         }
         self.runs.clear();
         walk.source.list(query, &mut self.runs);
+        if query.own_slot != NO_SLOT
+            && let Some(run) =
+                self.runs.iter_mut().find(|run| (run[0]..run[1]).contains(&query.own_slot))
+        {
+            let after = [query.own_slot + 1, std::mem::replace(&mut run[1], query.own_slot)];
+            self.runs.push(after);
+        }
         let test = Test { centre: query.point, limit: walk.limit, metric: walk.metric };
-        self.scanner.scan::<T, COLLECT>(&walk.records, &self.runs, query, test)
+        self.scanner.scan::<T, COLLECT>(&walk.records, &self.runs, test)
     }
 
-    /// Whether some slots within the radius are not neighbours.
-    fn must_filter(&self) -> bool {
-        !self.walk.records.items.is_empty() || self.walk.exclude == Exclude::Coincident
+    /// The number of neighbours, and their notes if the walk takes any.
+    pub fn count(&mut self, query: &Query<T>) -> (usize, &[u32]) {
+        self.scanner.notes = 0;
+        let found =
+            if self.walk.must_filter() { self.collect(query) } else { self.scan::<false>(query) };
+        (found, &self.scanner.hits[..self.scanner.notes])
     }
 
-    pub fn count(&mut self, query: &Query<T>) -> usize {
-        if self.must_filter() { self.collect(query) } else { self.scan::<false>(query) }
+    /// As `collect`, from the start of `notes`, which moves on.
+    pub fn replay(&mut self, notes: &mut &[u32], found: usize) {
+        *notes = self.scanner.replay(notes, found);
     }
 
-    /// The neighbours' slots.
-    pub fn slots(&mut self, query: &Query<T>) -> &[u32] {
-        let found = self.collect(query);
+    /// The slots of the `found` neighbours that were last collected.
+    pub fn slots(&self, found: usize) -> &[u32] {
         &self.scanner.hits[..found]
     }
 
-    fn collect(&mut self, query: &Query<T>) -> usize {
+    /// Finds the neighbours, and returns their number.
+    pub fn collect(&mut self, query: &Query<T>) -> usize {
         let found = self.scan::<true>(query);
-        if !self.must_filter() {
+        if !self.walk.must_filter() {
             return found;
         }
         let (Walk { records, exclude, .. }, hits, mut kept) =
@@ -160,9 +190,9 @@ impl<T: Coordinate> Finder<'_, T> {
         kept
     }
 
-    /// The number of neighbours, and the first `k` of them as keys.
-    pub fn first(&mut self, query: &Query<T>, k: usize, order: Order) -> (usize, &[T::Key]) {
-        let (found, walk) = (self.collect(query), self.walk);
+    /// The first `k` of the `found` neighbours that were last collected.
+    pub fn first(&mut self, query: &Query<T>, found: usize, k: usize, order: Order) -> &[T::Key] {
+        let walk = self.walk;
         let slots = self.scanner.hits[..found].iter();
         let key = |slot| {
             let (measure, index) = walk.neighbor(slot, query);
@@ -181,7 +211,7 @@ impl<T: Coordinate> Finder<'_, T> {
             keep_least(&mut self.by_index, k);
             self.keys.extend(self.by_index.iter().map(|&pair| key(pair as u32)));
         }
-        (found, &self.keys)
+        &self.keys
     }
 }
 
