@@ -267,11 +267,9 @@ impl<const WORDS: usize> Slots for Flat<'_, WORDS> {
         }
         let heads = self.buckets[self.home(digest)].each_ref().map(|slot| slot[0].load(Relaxed));
         let first = Scan::of(heads, digest.tag, MAX_MARKS).same_tag.trailing_zeros() as usize;
-        // With no branch: a row of 0 is prefetched for a miss.
-        let head = select_unpredictable(first < BUCKET_SLOTS, heads[first % BUCKET_SLOTS], 1);
-        let row = value(head).wrapping_sub(1);
-        batch.prefetch_key(Owner::Row(row));
-        batch.prefetch_key(Owner::Position(row.saturating_sub(self.high_water)));
+        // With no branch: row 0 is prefetched for a miss, and for a slot whose value is 0.
+        let head = select_unpredictable(first < BUCKET_SLOTS, heads[first % BUCKET_SLOTS], 0);
+        batch.prefetch_key(self.owner_in_insert(u64::from(value(head).max(1))));
     }
 
     #[inline(always)]

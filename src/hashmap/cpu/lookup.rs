@@ -21,7 +21,7 @@ pub fn find(map: &Map, keys: &Keys, indices: &mut Tensor, found: &mut Tensor) ->
     let batch = Batch::new(map, keys.tensor.as_slice()?)?;
     let (indices, found) = (indices.as_mut_slice::<u32>()?, found.as_mut_slice::<u8>()?);
     let blocks = blocks(indices, found);
-    with_slots!(map, 0, 0, |slots| {
+    with_slots!(map, 0, u32::MAX, |slots| {
         workers_for(keys.count)?.for_each(blocks, |((rows, found), start)| {
             find_block(slots, &batch, start, rows);
             found.iter_mut().zip(rows).for_each(|(found, row)| *found = u8::from(*row != NO_ROW));
@@ -40,7 +40,7 @@ pub fn find_neighbors(map: &Map, keys: &Keys, offsets: &Keys, rows: &mut Tensor)
     };
     let batch = Batch::new(map, &[])?;
     let rows = rows.as_mut_slice::<u32>()?;
-    with_slots!(map, 0, 0, |slots| {
+    with_slots!(map, 0, u32::MAX, |slots| {
         workers_for(rows.len())?.for_each(
             rows.chunks_mut(BLOCK).zip(block_starts()),
             |(rows, start)| {

@@ -1,0 +1,27 @@
+"""The manual's snippets run as written, and its links lead somewhere."""
+
+import re
+
+import pytest
+
+from support import ROOT, run_python
+
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def snippets(name):
+    return re.findall(r"^```python\n(.*?)^```", PAGES[name].read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if snippets(name)])
+def test_snippets_run_in_order(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # In a file, since TorchScript reads the source of what it compiles.
+    (tmp_path / "page.py").write_text("\n".join([*snippets(name), "print('the end')"]))
+    assert run_python("page.py").endswith("the end\n")
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_to_files(name):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", PAGES[name].read_text())
+    assert [target for target in targets if not (PAGES[name].parent / target).exists()] == []
