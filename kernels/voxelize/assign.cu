@@ -8,7 +8,7 @@ DEVICE void note_first(u32* first, bool applies) {
   if (applies && !(lanes & lanes_below()) && *(volatile u32*)first < mark) atomicMax(first, mark);
 }
 
-KERNEL(THREADS) voxel_keys(VoxelKeys job) {
+KERNEL(THREADS) voxel_keys(Assign job) {
   const u32 index = thread_id();
   bool finite = false, is_far = false, is_wide = false;
   if (index < job.points.count) {
@@ -28,27 +28,46 @@ KERNEL(THREADS) voxel_keys(VoxelKeys job) {
     if (job.points.batch) key[job.points.dims] = item;
     is_wide = item != (i32)item;
   }
-  note_first(job.firsts + FIRST_FINITE, finite);
-  note_first(job.firsts + FIRST_FAR, finite && is_far);
-  note_first(job.firsts + FIRST_WIDE_ITEM, finite && is_wide);
+  // Only a point after one that is not finite can be the first, so few warps touch the word.
+  bool follows_finite = __shfl_up_sync(FULL_WARP, finite, 1);
+  if (lane_id() == 0) follows_finite = finite && index > 0 && is_finite(load_point(job.points, index - 1));
+  note_first(job.status + FIRST_FINITE, finite && !follows_finite);
+  note_first(job.status + FIRST_FAR, finite && is_far);
+  note_first(job.status + FIRST_WIDE_ITEM, finite && is_wide);
 }
 
-KERNEL(THREADS) borrow_first_key(VoxelKeys job) {
-  const u32 index = thread_id(), first = ~job.firsts[FIRST_FINITE];
+KERNEL(THREADS) borrow_first_key(Assign job) {
+  const u32 index = thread_id(), first = ~job.status[FIRST_FINITE];
   if (max(index, first) >= job.points.count || is_finite(load_point(job.points, index))) return;
   const u64 width = key_width(job.points);
   for (u32 i = 0; i < width; ++i) job.keys[index * width + i] = job.keys[first * width + i];
 }
 
-KERNEL(THREADS) count_points(CountPoints job) {
+KERNEL(THREADS) count_points(Assign job) {
   const u32 index = thread_id();
   i32 voxel = -1;
   if (index < job.points.count) {
     voxel = job.inverse[index];
-    // With no finite point nothing was borrowed, and `counts` is empty.
     if (!is_finite(load_point(job.points, index))) job.inverse[index] = voxel = -1;
   }
   // Scans list a voxel's points together, so one lane adds for all that share one.
   const u32 sharers = __match_any_sync(FULL_WARP, voxel);
-  if (voxel >= 0 && !(sharers & lanes_below())) atomicAdd(job.counts + voxel, __popc(sharers));
+  __shared__ u32 voxels;
+  if (threadIdx.x == 0) voxels = 0;
+  __syncthreads();
+  if (voxel >= 0 && !(sharers & lanes_below())) {
+    atomicAdd(job.status + STATUS_WORDS + voxel, __popc(sharers));
+    atomicMax(&voxels, (u32)voxel + 1);
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) atomicMax(job.status + VOXELS, voxels);
+}
+
+KERNEL(THREADS) write_voxels(WriteVoxels job) {
+  const u64 voxel = thread_id();
+  if (voxel >= job.status[VOXELS]) return;
+  const i32* key = job.key_buffer + voxel * (job.dims + (job.batch != nullptr));
+  for (u32 axis = 0; axis < job.dims; ++axis) job.coords[voxel * job.dims + axis] = key[axis];
+  if (job.batch) job.batch[voxel] = key[job.dims];
+  job.counts[voxel] = job.status[STATUS_WORDS + voxel];
 }

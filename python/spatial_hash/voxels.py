@@ -88,7 +88,7 @@ def _reduce(features: Tensor, inverse: Tensor, counts: Tensor, reduce: str) -> T
         raise ValueError(f"features must have {points} rows, like points, got {features.shape}")
     if features.is_complex():
         raise TypeError(f"features must be real, got {features.dtype}")
-    rows = features.unsqueeze(-1).flatten(1)
+    rows = features if features.dim() == 2 else features.unsqueeze(-1).flatten(1)
     shape = [voxels] + list(features.shape[1:])  # noqa: RUF005
     if reduce == "first":
         # Only the points' order matters, so one stand-in channel serves for all.
@@ -101,7 +101,7 @@ def _reduce(features: Tensor, inverse: Tensor, counts: Tensor, reduce: str) -> T
     if not rows.is_floating_point():
         wide = rows.float() if reduce == "mean" else rows.long()
     else:
-        wide = rows if rows.dtype == torch.float64 else rows.float()
+        wide = rows if rows.element_size() >= 4 else rows.float()
     result: Tensor = torch.ops.spatial_hash._voxelize_features(wide, inverse, voxels, reduce)
     if reduce in ["max", "min"]:
         return rows.gather(0, result).view(shape)

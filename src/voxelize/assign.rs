@@ -19,27 +19,34 @@ const MAX_POINTS: usize = 1_000_000_000;
 
 shared_constants! {
     const THREADS: u32 = 256;
-    /// The words of `firsts`. Each is the complement of the first such point, or 0 for none.
+    /// The words of the status. These three are the complement of the first such point, or 0.
     const FIRST_FINITE: usize = 0;
     const FIRST_FAR: usize = 1;
     const FIRST_WIDE_ITEM: usize = 2;
-    const FIRSTS: usize = 3;
+    const VOXELS: usize = 3;
+    const STATUS_WORDS: usize = 4;
 }
 
 kernel_struct! {
-    struct VoxelKeys {
+    struct Assign {
         points: DeviceCloud,
         voxel_size: [f64; 3],
         keys: DevicePtr<i32>,
-        firsts: DevicePtr<u32>,
+        inverse: DevicePtr<i32>,
+        /// After it, room for the count of as many voxels as there are points.
+        status: DevicePtr<u32>,
     }
 }
 
 kernel_struct! {
-    struct CountPoints {
-        points: DeviceCloud,
-        inverse: DevicePtr<i32>,
+    struct WriteVoxels {
+        key_buffer: DevicePtr<i32>,
+        status: DevicePtr<u32>,
+        coords: DevicePtr<i32>,
+        /// Null without a batch.
+        batch: DevicePtr<i32>,
         counts: DevicePtr<u32>,
+        dims: u32,
     }
 }
 
@@ -48,13 +55,8 @@ pub static PROGRAM: Program = Program {
     settings: &["REAL_BITS"],
     samples: &[&[32], &[64]],
     declarations: || {
-        [
-            constants(),
-            DeviceCloud::declaration(),
-            VoxelKeys::declaration(),
-            CountPoints::declaration(),
-        ]
-        .concat()
+        [constants(), DeviceCloud::declaration(), Assign::declaration(), WriteVoxels::declaration()]
+            .concat()
     },
     files: kernel_files!["points.cuh", "voxelize/assign.cu"],
 };
@@ -65,25 +67,18 @@ pub fn run(call: &Call) -> Result<Vec<Tensor>> {
     ensure!(rows <= MAX_POINTS, "points must have at most {MAX_POINTS} rows, got {rows}");
     let points = Cloud::new("points", given)?.with_batch("batch", call.get("batch")?)?;
     let voxel_size = with_real!(points, per_axis(call.get("voxel_size")?, points.dims))?;
-    let (dims, device) = (points.dims as i64, points.device);
+    let (dims, device) = (points.dims, points.device);
 
     // A key is the voxel's coordinates, and then its batch item.
     let mut keys = empty(&[points.count, key_width(&points)], Kind::Int, device)?;
-    let firsts = Tensor::f_zeros([FIRSTS as i64], (Kind::Int, device))?;
-    if device == Device::Cpu {
-        let firsts = firsts.atomics(0..4 * FIRSTS)?;
-        with_real!(points, keys_on_cpu(&points, voxel_size, keys.as_mut_slice()?, firsts))?;
+    let mut words = empty(&[STATUS_WORDS + points.count], Kind::Int, device)?;
+    let [inverse, key_buffer] = if device == Device::Cpu {
+        with_real!(points, assign_on_cpu(&points, voxel_size, &mut keys, &mut words))?
     } else {
-        let (keys, firsts) = (DevicePtr::of(&keys), DevicePtr::of(&firsts));
-        let arguments = VoxelKeys { points: points.on_gpu(), voxel_size, keys, firsts };
-        let (kernels, grid) = kernels(&points)?;
-        kernels.launch("voxel_keys", grid, arguments)?;
-        kernels.launch("borrow_first_key", grid, arguments)?;
-    }
-    let [mut inverse, key_buffer, size] = number_keys(keys)?;
+        assign_on_gpu(&points, voxel_size, &keys, &words)?
+    };
 
-    let status = Tensor::f_cat(&[firsts, size.f_to_kind(Kind::Int)?.f_view([1])?], 0)?;
-    let status = status.f_to_device(Device::Cpu)?;
+    let status = words.f_narrow(0, 0, STATUS_WORDS as i64)?.f_to_device(Device::Cpu)?;
     let status: &[u32] = status.as_slice()?;
     let first = |word: usize| (status[word] != 0).then_some(!status[word]);
     if let Some(point) = first(FIRST_FAR) {
@@ -99,27 +94,28 @@ pub fn run(call: &Call) -> Result<Vec<Tensor>> {
         let item = call.get::<&Tensor>("batch")?.f_int64_value(&[point.into()])?;
         bail!("batch must lie within int32, got {item} for point {point}");
     }
-    let voxels = first(FIRST_FINITE).map_or(0, |_| i64::from(status[FIRSTS]));
 
-    let mut counts = Tensor::f_zeros([voxels], (Kind::Int, device))?;
+    let voxels = status[VOXELS] as usize;
+    let mut coords = empty(&[voxels, dims], Kind::Int, device)?;
+    let mut batch = empty(&[if points.is_batched() { voxels } else { 0 }], Kind::Int, device)?;
+    let mut counts = empty(&[voxels], Kind::Int, device)?;
     if device == Device::Cpu {
-        with_real!(points, count_on_cpu(&points, inverse.as_mut_slice()?, counts.as_mut_slice()?))?;
+        let keys = key_buffer.f_narrow(0, 0, voxels as i64)?;
+        coords.f_copy_(&keys.f_narrow(1, 0, dims as i64)?)?;
+        if points.is_batched() {
+            batch.f_copy_(&keys.f_select(1, dims as i64)?)?;
+        }
+        counts.f_copy_(&words.f_narrow(0, STATUS_WORDS as i64, voxels as i64)?)?;
     } else {
-        let (inverse, counts) = (DevicePtr::of(&inverse), DevicePtr::of(&counts));
-        let (kernels, grid) = kernels(&points)?;
-        kernels.launch(
-            "count_points",
-            grid,
-            CountPoints { points: points.on_gpu(), inverse, counts },
-        )?;
-    }
-    let keys = key_buffer.f_narrow(0, 0, voxels)?;
-    let mut coords = empty(&[voxels as usize, points.dims], Kind::Int, device)?;
-    coords.f_copy_(&keys.f_narrow(1, 0, dims)?)?;
-    let mut batch =
-        empty(&[if points.is_batched() { voxels as usize } else { 0 }], Kind::Int, device)?;
-    if points.is_batched() {
-        batch.f_copy_(&keys.f_select(1, dims)?)?;
+        let arguments = WriteVoxels {
+            key_buffer: DevicePtr::of(&key_buffer),
+            status: DevicePtr::of(&words),
+            coords: DevicePtr::of(&coords),
+            batch: DevicePtr::of_optional(points.is_batched().then_some(&batch)),
+            counts: DevicePtr::of(&counts),
+            dims: dims as u32,
+        };
+        kernels(&points)?.launch("write_voxels", Grid::covering(voxels, THREADS), arguments)?;
     }
     Ok(vec![coords, batch, inverse, counts])
 }
@@ -143,38 +139,84 @@ fn key_width(points: &Cloud) -> usize {
     points.dims + usize::from(points.is_batched())
 }
 
-fn kernels(points: &Cloud) -> Result<(Kernels, Grid)> {
-    let kernels = Stream::current(points.device)?.load(&PROGRAM, &[points.real_bits()])?;
-    Ok((kernels, Grid::covering(points.count, THREADS)))
+fn kernels(points: &Cloud) -> Result<Kernels> {
+    Stream::current(points.device)?.load(&PROGRAM, &[points.real_bits()])
 }
 
-/// Each key's row in a new map, that map's key buffer, and its size.
-fn number_keys(keys: Tensor) -> Result<[Tensor; 3]> {
-    let (count, width) = keys.size2()?;
-    let [table, key_buffer] = call_operator(
-        "hashmap_create",
-        vec![
-            ("fresh", Value::Tensor(keys.shallow_clone())),
-            ("capacity", Value::Int(count)),
-            ("key_dim", Value::Int(width)),
-            ("backend", Value::Str(b"flat")),
-        ],
-    )?;
-    let map = || {
-        vec![
-            ("table", Value::Tensor(table.shallow_clone())),
-            ("key_buffer", Value::Tensor(key_buffer.shallow_clone())),
-        ]
-    };
-    let mut arguments = map();
-    arguments.extend([
-        ("keys", Value::Tensor(keys)),
+/// Each key's row in a new map, and that map's key buffer.
+fn number_keys(keys: &Tensor) -> Result<[Tensor; 2]> {
+    let tensor = |tensor: &Tensor| Value::Tensor(tensor.shallow_clone());
+    let arguments = vec![
+        ("fresh", tensor(keys)),
+        ("capacity", Value::Int(keys.shape()[0])),
+        ("key_dim", Value::Int(keys.shape()[1])),
+        ("backend", Value::Str(b"flat")),
+    ];
+    let [table, key_buffer] = call_operator("hashmap_create", arguments)?;
+    let arguments = vec![
+        ("table", Value::Tensor(table)),
+        ("key_buffer", tensor(&key_buffer)),
+        ("keys", tensor(keys)),
         ("value_buffer", Value::None),
         ("values", Value::None),
-    ]);
+    ];
     let [rows, _] = call_operator("hashmap_insert", arguments)?;
-    let [size] = call_operator("hashmap_size", map())?;
-    Ok([rows, key_buffer, size])
+    Ok([rows, key_buffer])
+}
+
+/// Fills `words` with the status and the counts. Returns the inverse and the voxels' keys.
+fn assign_on_gpu(
+    points: &Cloud,
+    voxel_size: [f64; 3],
+    keys: &Tensor,
+    words: &Tensor,
+) -> Result<[Tensor; 2]> {
+    let (kernels, grid) = (kernels(points)?, Grid::covering(points.count, THREADS));
+    let job = Assign {
+        points: points.on_gpu(),
+        voxel_size,
+        keys: DevicePtr::of(keys),
+        inverse: DevicePtr::NULL,
+        status: DevicePtr::of(words),
+    };
+    kernels.stream.zero(job.status, STATUS_WORDS + points.count)?;
+    kernels.launch("voxel_keys", grid, job)?;
+    kernels.launch("borrow_first_key", grid, job)?;
+    let [inverse, key_buffer] = number_keys(keys)?;
+    kernels.launch("count_points", grid, Assign { inverse: DevicePtr::of(&inverse), ..job })?;
+    Ok([inverse, key_buffer])
+}
+
+/// As [`assign_on_gpu`].
+fn assign_on_cpu<T: Real>(
+    points: &Cloud,
+    voxel_size: [f64; 3],
+    keys: &mut Tensor,
+    words: &mut Tensor,
+) -> Result<[Tensor; 2]> {
+    words.as_mut_slice::<u32>()?[..STATUS_WORDS].fill(0);
+    keys_on_cpu::<T>(
+        points,
+        voxel_size,
+        keys.as_mut_slice()?,
+        words.atomics(0..4 * STATUS_WORDS)?,
+    )?;
+    let [mut inverse, key_buffer] = number_keys(keys)?;
+
+    let (status, counts) = words.as_mut_slice::<u32>()?.split_at_mut(STATUS_WORDS);
+    let (cloud, rows) = (points.on_cpu::<T>()?, inverse.as_mut_slice::<i32>()?);
+    if status[FIRST_FINITE] != 0 {
+        status[VOXELS] = rows.iter().copied().fold(0, i32::max) as u32 + 1;
+    }
+    counts[..status[VOXELS] as usize].fill(0);
+    for (index, voxel) in rows.iter_mut().enumerate() {
+        if *voxel == 0 && !is_finite(cloud.point(index)) {
+            *voxel = -1;
+        } else {
+            counts[*voxel as usize] += 1;
+        }
+    }
+    Ok([inverse, key_buffer])
 }
 
 fn keys_on_cpu<T: Real>(
@@ -223,18 +265,6 @@ fn keys_on_cpu<T: Real>(
             if !is_finite(cloud.point(index)) {
                 key.copy_from_slice(&borrowed);
             }
-        }
-    }
-    Ok(())
-}
-
-fn count_on_cpu<T: Real>(points: &Cloud, inverse: &mut [i32], counts: &mut [i32]) -> Result<()> {
-    let cloud = points.on_cpu::<T>()?;
-    for (index, voxel) in inverse.iter_mut().enumerate() {
-        if *voxel == 0 && !is_finite(cloud.point(index)) {
-            *voxel = -1;
-        } else {
-            counts[*voxel as usize] += 1;
         }
     }
     Ok(())
