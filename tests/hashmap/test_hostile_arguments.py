@@ -124,7 +124,7 @@ def expected_results(operator, model, given):
             store(given["value_buffer"], *(given[name] for name in ["indices", "mask", "values"]))
         case "clear":
             model.rows, model.freed, model.refusals = {}, [], 0
-        case "size":
+        case "size" | "check":
             return [len(rows)]
         case "refusals":
             return [model.refusals]
