@@ -1,6 +1,7 @@
 // Runs the model that save_model.py wrote, with no Python: run_model LIBRARY MODEL [DEVICE]
 // Reads points from standard input, as "x y z", and prints for each one the label of its voxel and
 // its number of neighbours.
+#include <ATen/ops/tensor.h>
 #include <dlfcn.h>
 #include <torch/csrc/jit/serialization/import.h>
 
