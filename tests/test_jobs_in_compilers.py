@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from spatial_hash import neighbor_list, voxelize
+from spatial_hash import neighbor_list, radius_knn, radius_search, voxelize
 from spatial_hash.compat.open3d import FixedRadiusSearch
 from spatial_hash.compat.pytorch3d import ball_query
 from spatial_hash.compat.torch_cluster import radius, radius_graph
@@ -127,3 +127,52 @@ def test_opcheck(device):
         (ops._first_within, (points, None, 0.4, False, 5, batch, None, True)),
     ]:
         torch.library.opcheck(operator.default, arguments)
+
+
+class Energy(torch.nn.Module):
+    def __init__(self, job):
+        super().__init__()
+        self.job = job
+
+    def forward(self, points):
+        return self.job(points).square().sum()
+
+
+DIFFERENTIABLE = {
+    "neighbor_list": lambda x: neighbor_list(x, 1.0, 4 * torch.eye(3, device=x.device)).vectors,
+    "radius_search": lambda x: radius_search(x, 1.0, return_distances=True).distances,
+    "radius_knn": lambda x: radius_knn(x, 1.0, 2).distances,
+    "voxelize": lambda x: voxelize(x, 1.0, None, x).features,
+    "ball_query": lambda x: ball_query(x[None], x[None], K=2, radius=1.0).dists,
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    "way", ["forward mode", "export", pytest.param("trace", marks=needs_torchscript)]
+)
+@pytest.mark.parametrize("job", DIFFERENTIABLE)
+def test_derivatives_need_no_requires_grad_at_the_time_of_the_call(device, job, way):
+    points = torch.tensor([[0.0, 0, 0], [0.5, 0, 0]], device=device)
+    energy = Energy(DIFFERENTIABLE[job])
+    if way == "forward mode":
+        gradient = torch.func.jacfwd(energy)(points)
+    else:
+        is_export = way == "export"
+        recorded = (
+            torch.export.export(energy, (points,)).module()
+            if is_export
+            else torch.jit.trace(energy, points)
+        )
+        (gradient,) = torch.autograd.grad(recorded(points.requires_grad_()), points)
+    # Of the squared mean; of two fourth powers of the distance; otherwise of two squares of it.
+    expected = {"voxelize": [0.25, 0.25], "ball_query": [-1, 1]}.get(job, [-2, 2])
+    assert gradient[:, 0].tolist() == expected
+
+
+def test_masked_padding_leaves_the_stress_finite(device):
+    points = torch.tensor([[0.25, 0, 0], [3.75, 0, 0]], device=device)
+    cell = (4 * torch.eye(3, device=device)).requires_grad_()
+    pairs = neighbor_list(points, 1.0, cell, max_pairs=4)
+    (1 / pairs.vectors.square().sum(1))[pairs.i >= 0].sum().backward()
+    assert cell.grad.tolist() == [[-32, 0, 0], [0, 0, 0], [0, 0, 0]]

@@ -23,7 +23,8 @@ def gather(values: Tensor, index: Tensor, fill: int | float = 0) -> Tensor:
         raise TypeError(f"index must be int32 or int64, got {index.dtype}")
     row_shape = list(values.shape[1:])
     if values.shape[0] == 0:
-        # Padding needs a row to read.
+        # Padding needs a row to read, which no other index may reach.
+        index = index.masked_fill(index == 0, 1)
         values = torch.cat([values, values.new_zeros([1] + row_shape)])  # noqa: RUF005
     missing = (index == -1).reshape(-1)
     rows = values.index_select(0, index.reshape(-1).masked_fill(missing, 0))

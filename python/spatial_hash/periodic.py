@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ._derivatives import is_tracked
+
 
 class NeighborList(NamedTuple):
     """E pairs of atoms, in an order that is arbitrary, but the same on every run.
@@ -56,20 +58,22 @@ def neighbor_list(
     i, j, shifts, vectors, count = torch.ops.spatial_hash._neighbor_list(
         positions, cutoff, cell, flags, pbc_tensor, batch, half, max_pairs
     )
-    if torch.is_grad_enabled():
-        # The operator records no gradient. The vectors are linear in both inputs, so adding the
-        # same formula of zeros keeps their values and gives them every derivative.
-        if positions.requires_grad:
-            moves = _zeros_with_gradient(positions.to(vectors.dtype))
-            vectors = vectors + (moves.index_select(0, j + 1) - moves.index_select(0, i + 1))
-        if cell is not None and cell.requires_grad:
-            strain = (cell - cell.detach()).to(vectors.dtype)
-            if cell.dim() == 3 and batch is not None:
-                items = torch.cat([i.new_zeros([1]), batch.long()]).index_select(0, i + 1)
-                strain = torch.cat([strain, strain.new_zeros([1, cell.shape[1], cell.shape[2]])])
-                strain = strain.index_select(0, items)
-            # Not a matrix product, which autocast and TF32 would round.
-            vectors = vectors + (shifts.unsqueeze(2) * strain).sum(1)
+    # The operator records no gradient. The vectors are linear in both inputs, so adding the same
+    # formula of zeros keeps their values and gives them every derivative.
+    if is_tracked(positions):
+        moves = _zeros_with_gradient(positions.to(vectors.dtype))
+        vectors = vectors + (moves.index_select(0, j + 1) - moves.index_select(0, i + 1))
+    if cell is not None and is_tracked(cell):
+        strain = (cell - cell.detach()).to(vectors.dtype)
+        if cell.dim() == 3 and batch is not None:
+            items = torch.cat([i.new_zeros([1]), batch.long()]).index_select(0, i + 1)
+            strain = torch.cat([strain, strain.new_zeros([1, cell.shape[1], cell.shape[2]])])
+            strain = strain.index_select(0, items)
+        # Not a matrix product, which autocast and TF32 would round. The mask keeps out the NaN
+        # that a division by the length of padding sends back.
+        vectors = vectors + (shifts.unsqueeze(2) * strain).sum(1).masked_fill(
+            (i < 0).unsqueeze(1), 0
+        )
     return NeighborList(i, j, shifts, vectors, count)
 
 

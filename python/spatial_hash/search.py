@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ._derivatives import is_tracked
 from .indexing import gather
 
 
@@ -140,8 +141,7 @@ def _query_of_pairs(index: Tensor, row_splits: Tensor) -> Tensor:
 
 
 def needs_gradient(points: Tensor, queries: Tensor | None) -> bool:
-    tracked = points.requires_grad or (queries is not None and queries.requires_grad)
-    return tracked and torch.is_grad_enabled()
+    return is_tracked(points) or (queries is not None and is_tracked(queries))
 
 
 def list_distances(
@@ -177,7 +177,7 @@ def _lengths(offsets: Tensor, metric: str, squared: bool) -> Tensor:
     if metric == "Linf":
         total = offsets.abs().amax(-1)
     else:
-        # In the operators' order, x + (y + z), so that the values are the same.
+        # In the operators' order, x + (y + z), so that the sums are the same.
         terms = (offsets * offsets if metric == "L2" else offsets.abs()).unbind(-1)
         total = terms[-1]
         for axis in range(len(terms) - 2, -1, -1):

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ._derivatives import is_tracked
+
 
 class Voxels(NamedTuple):
     """The V occupied voxels of N points, in order of first appearance.
@@ -105,7 +107,7 @@ def _reduce(features: Tensor, inverse: Tensor, counts: Tensor, reduce: str) -> T
     result: Tensor = torch.ops.spatial_hash._voxelize_features(wide, inverse, voxels, reduce)
     if reduce in ["max", "min"]:
         return rows.gather(0, result).view(shape)
-    if rows.requires_grad and torch.is_grad_enabled():
+    if is_tracked(rows):
         result = result + _zeros_with_gradient(wide, inverse, counts, reduce == "mean")
     return (result.to(rows.dtype) if rows.is_floating_point() else result).view(shape)
 

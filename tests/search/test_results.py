@@ -235,3 +235,9 @@ def test_flat_cloud_at_negative_coordinates(device):
     found = radius_search(points, 1, exclude_self=True, return_distances=True, sort="index")
     assert edge_index(found).tolist() == [[1, 0, 2, 1], [0, 1, 1, 2]]
     assert found.distances.tolist() == [0.5, 0.5, 0.75, 0.75]
+
+
+def test_gather_from_no_values_takes_only_padding():
+    assert gather(torch.empty(0, 2), torch.tensor([-1])).tolist() == [[0, 0]]
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        gather(torch.empty(0, 2), torch.tensor([0]))

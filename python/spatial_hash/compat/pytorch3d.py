@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._derivatives import is_tracked
 from ..indexing import gather
 
 
@@ -61,7 +62,7 @@ def ball_query(
             points, abs(radius), K, queries, batch, query_batch, "L2", False, False, "first", True
         )
         index = index.long()
-        derives = torch.is_grad_enabled() and (p1.requires_grad or p2.requires_grad)
+        derives = is_tracked(p1) or is_tracked(p2)
     else:
         pairs = torch.ops.spatial_hash._first_within(
             points, queries, radius, True, K, batch, query_batch, False
