@@ -156,3 +156,21 @@ def test_a_fixed_map_never_waits(cuda, backend):
     with no_waiting():
         indices, _ = fixed.insert(keys, values_of(keys))
     assert (indices == -1).all()
+
+
+def test_a_trained_map_may_first_grow_inside_a_closure(device):
+    def train(capacity):
+        map_ = HashMap(capacity, torch.int64, 1, torch.float32, (), device)
+        optimizer = torch.optim.Adam([map_.value_tensor().requires_grad_()])
+        for count in (2, 5):
+            keys = torch.arange(count, device=device)
+
+            def closure(keys=keys):
+                optimizer.zero_grad()
+                map_.activate(keys)
+                map_.lookup(keys).sum().backward()
+
+            optimizer.step(closure)
+        return map_.lookup(keys).tolist()
+
+    assert train(2) == train(8)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from containers.helpers import (
     used_map,
     values_of,
 )
-from spatial_hash import HashMap, HashSet
+from spatial_hash import HashEmbedding, HashMap, HashSet
 
 TABLE, KEYS, VERSION = "key_index.table", "key_index.key_buffer", "key_index.format_version"
 # The header's words, which every release keeps in place.
@@ -157,3 +158,21 @@ def test_a_move_keeps_rows_dtypes_and_the_leaf(cuda, backend):
     model.map.lookup(keys_of([3], cuda))[0].sum().backward()
     assert buffer.grad[3].tolist() == [2, 2]
     assert contents(model.map) == contents(model.cpu().map) == contents(used_map())
+
+
+def test_a_container_built_on_the_meta_device_writes_a_state_that_loads(device):
+    keys, original = keys_of([4, 5], device), HashEmbedding(2, 3, capacity=8, device=device)
+    original(keys)
+    built = HashEmbedding(2, 3, capacity=8, device="meta").to_empty(device=device)
+    built.load_state_dict(original.state_dict())
+    assert built.state_dict()[VERSION] == 1
+    original.load_state_dict(built.state_dict())
+    assert original.find(keys)[0].tolist() == [0, 1]
+
+
+def test_a_map_sent_to_another_process_shares_no_values():
+    sender = HashMap(4, torch.int64, 1, torch.float32, ())
+    receiver = pickle.loads(ForkingPickler.dumps(sender))
+    sender.insert(torch.tensor([1]), torch.tensor([10.0]))
+    receiver.insert(torch.tensor([2]), torch.tensor([20.0]))
+    assert sender.lookup(torch.tensor([1])).item() == 10

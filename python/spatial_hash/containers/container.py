@@ -254,12 +254,18 @@ class Container(torch.nn.Module):
         for name, tensor in zip(self._row_tensor_names(), self._row_tensors(), strict=True):
             if len(tensor) != self.capacity():
                 raise RuntimeError(f"{name} must have {self.capacity()} rows, got {len(tensor)}")
+            # `torch.multiprocessing` shares these with the sender, but the keys are now our own.
+            if tensor.is_cpu and tensor.is_shared():
+                tensor.data = tensor.data.clone()
 
     def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         with self._lock:
             index = self.key_index
-            room = index.room(index.table)
+            room, version = index.room(index.table), index.format_version
             super()._apply(fn, recurse)
+            if index.format_version is not version:
+                # `to_empty` leaves it uninitialised.
+                index.format_version.fill_(format_version())
             index.set_room(index.table, room)
         return self
 

@@ -12,6 +12,7 @@ from . import npz
 from .atomic import atomic
 from .container import Container, Device, Shape, as_shape, describe
 from .key_index import KeyIndex, Part, Registered
+from .optimizers import follow_rows
 from .rows import announce_resize, read_rows, resize_leaf
 
 Path = str | os.PathLike[str]
@@ -255,7 +256,10 @@ class HashMap(Storable):
             buffer.replace(tensors[i], gradients[i])
 
     def _read(self, rows: Tensor, default: int | float) -> list[Tensor]:
-        return [read_rows(buffer, rows, default) for buffer in self._row_tensors()]
+        buffers = self._row_tensors()
+        if not is_scripting():
+            _follow_if_trained(buffers)
+        return [read_rows(buffer, rows, default) for buffer in buffers]
 
     def _insert_or_refuse(
         self, table: Tensor, key_buffer: Tensor, keys: Tensor, values: list[Tensor]
@@ -283,6 +287,13 @@ class HashMap(Storable):
         if len(given) != len(buffers):
             raise RuntimeError(f"values must be {len(buffers)} tensors, got {len(given)}")
         return [_checked(keys, given[i], buffers[i], i) for i in range(len(buffers))]
+
+
+def _follow_if_trained(buffers: list[Tensor]) -> None:
+    """Before any growth, since the first may come inside a step's closure."""
+    for buffer in buffers:
+        if buffer.requires_grad and not torch.compiler.is_compiling():
+            follow_rows(buffer)
 
 
 def _checked(keys: Tensor, values: Tensor, buffer: Tensor, i: int) -> Tensor:
