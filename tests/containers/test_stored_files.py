@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from containers.helpers import contents, keys_of, used_map
-from containers.write_stored import STORED, Model
+from containers.write_stored import STORED, Model, Scene
 from spatial_hash import HashMap
 from support import needs_torchscript
 
@@ -45,3 +45,17 @@ def test_whole_modules(release, device):
 @needs_torchscript
 def test_scripted_model(release, device):
     assert_goes_on(torch.jit.load(release / "scripted.pt", device), device)
+
+
+@pytest.mark.parametrize("form", ["state_dict", pytest.param("scripted", marks=needs_torchscript)])
+def test_grid_and_jobs(release, device, form):
+    if form == "scripted":
+        scene = torch.jit.load(release / "scene_scripted.pt", device)
+    else:
+        scene = Scene().to(device)
+        scene.load_state_dict(
+            torch.load(release / "scene_state_dict.pt", device, weights_only=True)
+        )
+    queries = [[0.75, 0, 0], [2.5, 0, 0]]
+    results = scene(torch.tensor(queries, device=device))
+    assert [result.tolist() for result in results] == [[0, 1, 2], [[1], [2]], queries, 2]

@@ -11,7 +11,7 @@ import torch
 
 import spatial_hash
 from containers.helpers import keys_of, used_map
-from spatial_hash import HashEmbedding, HashSet
+from spatial_hash import HashEmbedding, HashGrid, HashSet, neighbor_list, voxelize
 
 STORED = Path(__file__).parent / "stored"
 
@@ -37,6 +37,27 @@ def filled_model():
     return model
 
 
+class Scene(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.grid = HashGrid()
+
+    def forward(self, queries: torch.Tensor):
+        return (
+            self.grid.search(1.0, queries, sort="index").index,
+            self.grid.knn(1.0, 1, queries).index,
+            voxelize(queries, 2.0, None, queries).features,
+            neighbor_list(queries, 3.0).count,
+        )
+
+
+def write_scene(folder):
+    scene = Scene()
+    scene.grid.build(torch.tensor([[0.0, 0, 0], [1, 0, 0], [3, 0, 0]]), 1.0)
+    torch.save(scene.state_dict(), folder / "scene_state_dict.pt")
+    save_without_source_paths(torch.jit.script(scene), folder / "scene_scripted.pt")
+
+
 def save_without_source_paths(scripted, path):
     whole = io.BytesIO(scripted.save_to_buffer())
     with (
@@ -56,3 +77,4 @@ if __name__ == "__main__":
     torch.save(model.state_dict(), folder / "state_dict.pt")
     torch.save(dict(model.named_children()), folder / "modules.pt")
     save_without_source_paths(torch.jit.script(model), folder / "scripted.pt")
+    write_scene(folder)
