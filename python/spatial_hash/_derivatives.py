@@ -14,7 +14,10 @@ def is_tracked(tensor: Tensor) -> bool:
 
 
 def _is_tracked_without_grad(tensor: Tensor) -> bool:
+    # Dynamo guards on `requires_grad` itself, and takes `is_exporting` as always true.
+    if torch.compiler.is_dynamo_compiling():
+        return False
     # A recorded program may later run on inputs that need a gradient, unlike its example.
     if torch.jit.is_tracing() or torch.compiler.is_exporting():
         return True
-    return not torch.compiler.is_compiling() and unpack_dual(tensor).tangent is not None
+    return unpack_dual(tensor).tangent is not None
