@@ -3,6 +3,8 @@
 The calls run in a process of their own, with ever more address space until they succeed.
 """
 
+import contextlib
+import re
 import resource
 import sys
 from pathlib import Path
@@ -20,20 +22,27 @@ COUNT = 400_000
 STEP = 700_000
 
 
-def when_it_fits(call, check_after_failure=lambda: None):
+@contextlib.contextmanager
+def room_for(more_bytes):
     limits = resource.getrlimit(resource.RLIMIT_AS)
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + more_bytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+def when_it_fits(call, check_after_failure=lambda: None):
     for failures in range(1000):
-        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + STEP * (failures + 1), limits[1]))
         try:
-            result = call()
+            with room_for(STEP * (failures + 1)):
+                result = call()
         except RuntimeError as error:
             message = str(error)
         else:
             assert failures > 0, "the call never ran short"
             return result
-        finally:
-            resource.setrlimit(resource.RLIMIT_AS, limits)
         assert "can't allocate memory" in message or "out of memory" in message, message
         assert "internal error" not in message, message
         check_after_failure()
@@ -119,7 +128,23 @@ def jobs():
     )
 
 
-CASES = [map_operators, growing_map, searches, jobs]
+def too_many_pairs():
+    """A refusal takes memory for the points, and none for the pairs."""
+    crowd = torch.zeros(10**6, 3)
+    for call in [
+        lambda: spatial_hash.radius_search(crowd, 1.0),
+        lambda: spatial_hash.neighbor_list(crowd, 1.0),
+        lambda: torch_cluster.radius_graph(crowd, 1.0, max_num_neighbors=len(crowd)),
+    ]:
+        with pytest.raises(torch.OutOfMemoryError) as raised, room_for(300 * len(crowd)):
+            call()
+        claimed, most = re.search(
+            r"(\d+) pairs or more, and at most (\d+)", str(raised.value)
+        ).groups()
+        assert int(most) < int(claimed) <= len(crowd) ** 2
+
+
+CASES = [map_operators, growing_map, searches, jobs, too_many_pairs]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on address space")

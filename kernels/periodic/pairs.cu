@@ -104,7 +104,7 @@ KERNEL(ATOM_THREADS) count_pairs(FindPairs find) {
   if (thread_id() >= row_count(find) || find.status->fault) return;
   const Row row(find);
   u64 found = 0, reported = 0, so_far = *(volatile u64*)&find.status->pairs_so_far;
-  // Only very long rows can add up to a list that must be refused, so only they report.
+  // Short rows would contend for the total, and even too many of them are counted quickly.
   const auto report = [&] {
     if (found - reported >= 4096) {
       so_far = atomicAdd(&find.status->pairs_so_far, (found - reported) * find.copies);

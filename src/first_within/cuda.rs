@@ -74,7 +74,7 @@ pub(super) fn search(job: &Job) -> Result<Tensor> {
         result: DevicePtr::NULL,
         tail_width: job.points.tail_width() as u64,
         limit: job.ball.limit,
-        most_pairs: job.most_pairs,
+        most_pairs: job.limit.most,
         most: job.most as u32,
         skip_same_index: job.skip_same_index,
     };

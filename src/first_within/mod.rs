@@ -7,11 +7,10 @@ mod cpu;
 pub mod cuda;
 
 use anyhow::{Result, bail, ensure};
-use tch::{Device, Kind, TchError, Tensor};
+use tch::{Device, Kind, Tensor};
 
-use crate::cpu::physical_memory;
 use crate::points::{Cloud, MAX_POINTS, Real, with_real};
-use crate::search::{Ball, Cells, Exclude, Metric, Order, Report, Search};
+use crate::search::{Ball, Cells, Exclude, Metric, Order, PairLimit, Report, Search};
 use crate::torch::{Call, Operator, TensorExt, empty, number};
 
 pub const OPERATORS: &[Operator] = &[Operator {
@@ -23,6 +22,8 @@ pub const OPERATORS: &[Operator] = &[Operator {
 }];
 
 const MAX_PAIRS: u64 = 1 << 34;
+/// In the result, and in the lists that the CPU copies it from.
+const BYTES_PER_PAIR: usize = 16 + 8;
 /// Up to this cap, and this many padded entries in all, the padded search is the faster way.
 const MAX_PADDED_ROW: usize = 256;
 const MAX_PADDED: usize = 1 << 28;
@@ -62,19 +63,12 @@ struct Job<'a> {
     ball: Ball,
     most: usize,
     skip_same_index: bool,
-    most_pairs: u64,
+    limit: PairLimit,
 }
 
 impl Job<'_> {
     fn result(&self, pairs: u64) -> Result<Tensor> {
-        if pairs > self.most_pairs {
-            let most = self.most_pairs;
-            let message = format!(
-                "out of memory: the result has {pairs} pairs or more, and at most {most} can be held"
-            );
-            return Err(TchError::Torch(message).into());
-        }
-        empty(&[2, pairs as usize], Kind::Int64, self.points.head.device)
+        empty(&[2, self.limit.check(pairs)?], Kind::Int64, self.points.head.device)
     }
 }
 
@@ -112,14 +106,9 @@ fn first_within(call: &Call) -> Result<Vec<Tensor>> {
             &search.nearest(most, Order::Index, Report::Measure)?.index,
         )?]);
     }
-    let most_pairs = if device == Device::Cpu {
-        MAX_PAIRS.min(physical_memory() as u64 / 24)
-    } else {
-        MAX_PAIRS
-    };
+    let limit = PairLimit::new(MAX_PAIRS, BYTES_PER_PAIR, device);
     let queries = queries.as_ref().unwrap_or(&points);
-    let job =
-        Job { points: &points, queries, cells: &cells, ball, most, skip_same_index, most_pairs };
+    let job = Job { points: &points, queries, cells: &cells, ball, most, skip_same_index, limit };
     Ok(vec![if device == Device::Cpu {
         with_real!(points.head, cpu::search(&job))?
     } else {

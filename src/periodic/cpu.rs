@@ -1,5 +1,6 @@
 //! The passes on the CPU. A task takes consecutive slots, and fills one stretch of the list.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use anyhow::Result;
@@ -9,9 +10,9 @@ use super::lattice::{Atom, Cell, Lattice, NO_CELL, difference, dot, fault_at, of
 use super::{Job, Pairs};
 use crate::cpu::Workers;
 use crate::points::{Real, is_finite, with_real};
-use crate::search::cpu::{Query, Run, Runs, Scanner, Test};
+use crate::search::cpu::{Query, REPORT_PAIRS, Run, Runs, Scanner, Test};
 use crate::search::records::{HostRecords, index_of, point_of};
-use crate::search::{Cells, Metric, Source};
+use crate::search::{Cells, Metric, PairLimit, Source};
 use crate::torch::{TensorExt, empty};
 
 /// Fills the job's atoms and `wrapped`, and returns the fault or zero.
@@ -92,15 +93,23 @@ struct Found {
     notes: Option<Vec<u32>>,
 }
 
+/// Is given a slot, the number of an image and the other slots. It returns whether to go on.
+type Take<'a> = dyn FnMut(usize, u32, &[u32]) -> bool + 'a;
+
 impl Walk<'_> {
-    /// Calls `take(slot, number of the image, other slots)`, until that returns false.
-    fn search(&self, task: usize, take: &mut dyn FnMut(usize, u32, &[u32]) -> bool) {
-        let (mut scanner, mut runs) = (Scanner::new(), Vec::<Run>::new());
+    fn search_task(&self, task: usize, take: &mut Take) {
+        let slots = task * self.task..self.atoms.len().min((task + 1) * self.task);
+        self.search(slots, 0..u32::MAX, take);
+    }
+
+    /// From those images of the atoms whose numbers are in `numbers`.
+    fn search(&self, slots: Range<usize>, numbers: Range<u32>, take: &mut Take) {
+        let (mut scanner, mut runs) = (Scanner::default(), Vec::<Run>::new());
         let ([limit, certain, cutoff], HostRecords { records, items, .. }) =
             (self.limits, &self.records);
-        for slot in task * self.task..self.atoms.len().min((task + 1) * self.task) {
+        for slot in slots {
             let (atom, item) = (&self.atoms[slot], items.get(slot).copied().unwrap_or(0));
-            for number in 0..atom.image_count() {
+            for number in numbers.start..numbers.end.min(atom.image_count()) {
                 let (image, cell) = (atom.image(number), &self.cells[atom.lattice as usize]);
                 if image < [0; 3] {
                     continue;
@@ -136,9 +145,23 @@ impl Walk<'_> {
         }
     }
 
+    /// A row of the sample is one image of one atom, which bounds its time.
+    fn check_sample(&self, limit: PairLimit, all_images: u64) -> Result<()> {
+        let (atoms, copies) = (self.atoms.len() as u64, self.copies as u64);
+        limit.check_sample(all_images.saturating_mul(atoms * copies), |random| {
+            let slot = (random % atoms) as usize;
+            let images = u64::from(self.atoms[slot].image_count());
+            let (number, mut pairs) = ((random / atoms % images.max(1)) as u32, 0);
+            self.search(slot..slot + 1, number..number + 1, &mut |_, _, others| {
+                pairs = others.len() as u64 * copies;
+                false
+            });
+            pairs.saturating_mul(atoms * images)
+        })
+    }
+
     /// It may give up once there are more than `most` pairs in all.
     fn count(&self, most: u64) -> Vec<Found> {
-        const REPORT: usize = 1 << 14;
         let mut all = vec![Found::default(); self.atoms.len().div_ceil(self.task)];
         let (so_far, noted) = (AtomicU64::new(0), AtomicUsize::new(0));
         self.workers.for_each(all.iter_mut().enumerate(), |(task, found)| {
@@ -146,7 +169,7 @@ impl Walk<'_> {
                 return;
             }
             let (mut pairs, mut unreported, mut notes) = (0, 0, Some(vec![]));
-            self.search(task, &mut |slot, image, others| {
+            self.search_task(task, &mut |slot, image, others| {
                 let _ = notes.take_if(|notes| {
                     let length = notes.len() + 3 + others.len();
                     let more = (2 * length).max(1024) - notes.len();
@@ -160,9 +183,10 @@ impl Walk<'_> {
                 }
                 pairs += others.len() * self.copies;
                 unreported += others.len() * self.copies;
-                unreported < REPORT
+                unreported < REPORT_PAIRS
                     || so_far.fetch_add(std::mem::take(&mut unreported) as u64, Relaxed) <= most
             });
+            so_far.fetch_add(unreported as u64, Relaxed);
             *found = Found { pairs, notes };
         });
         all
@@ -183,7 +207,7 @@ impl Walk<'_> {
                 !stretch.i.is_empty()
             };
             let Some(mut notes) = found.notes.as_deref() else {
-                return self.search(task, &mut write);
+                return self.search_task(task, &mut write);
             };
             while let [slot, number, length, later @ ..] = notes {
                 let others;
@@ -253,8 +277,8 @@ impl<T, const D: usize> Stretch<'_, T, D> {
 
 pub(super) fn list(job: &Job, cells: &Cells, max_pairs: Option<usize>) -> Result<Pairs> {
     let (given, records): (&[Atom], _) = (job.atoms.as_slice()?, cells.records().on_cpu::<f64>()?);
-    let workers =
-        Workers::new(given.len() > 512 || given.iter().map(Atom::image_count).sum::<u32>() > 1024)?;
+    let images: u64 = given.iter().map(|atom| u64::from(atom.image_count())).sum();
+    let workers = Workers::new(given.len() > 512 || images > 1024)?;
     let mut atoms = empty(&[given.len(), size_of::<Atom>() / 8], Kind::Double, Device::Cpu)?;
     let atoms: &mut [Atom] = atoms.as_mut_slice()?;
     workers.for_each(
@@ -276,8 +300,9 @@ pub(super) fn list(job: &Job, cells: &Cells, max_pairs: Option<usize>) -> Result
         task: (atoms.len() / (16 * workers.count())).clamp(1, 2048),
         workers,
     };
-    let found = walk.count(job.most_pairs);
-    let count = job.ensure_fits(found.iter().map(|found| found.pairs as u64).sum())?;
+    walk.check_sample(job.limit, images)?;
+    let found = walk.count(job.limit.most);
+    let count = job.limit.check(found.iter().map(|found| found.pairs as u64).sum())?;
 
     let mut pairs = Pairs::new(&job.positions, max_pairs.unwrap_or(count))?;
     with_real!(job.positions, fill(&walk, &found, job.positions.dims, &mut pairs))?;

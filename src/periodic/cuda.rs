@@ -161,7 +161,7 @@ impl Launches {
             row_splits: DevicePtr::of(&self.words),
             status: self.status(),
             limits: job.limits(),
-            most_pairs: job.most_pairs,
+            most_pairs: job.limit.most,
             parts: self.parts as u32,
             copies: job.copies as u32,
         };
@@ -199,6 +199,6 @@ impl Launches {
         let tail = self.words.f_narrow(0, self.rows as i64, 3)?.f_to_device(Device::Cpu)?;
         let [pairs, fault, pairs_so_far] = tail.as_slice::<[u64; 3]>()?[0];
         ensure!(fault == 0, describe_fault(fault, job));
-        job.ensure_fits(pairs_so_far.max(pairs * job.copies as u64))
+        job.limit.check(pairs_so_far.max(pairs * job.copies as u64))
     }
 }

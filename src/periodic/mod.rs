@@ -15,12 +15,11 @@ pub mod cuda;
 mod lattice;
 
 use anyhow::{Result, bail, ensure};
-use tch::{Device, Kind, TchError, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use self::lattice::{Atom, Lattices, describe_fault};
-use crate::cpu::physical_memory;
 use crate::points::{Cloud, ensure_length, with_real};
-use crate::search::{Ball, Cells, Metric};
+use crate::search::{Ball, Cells, Metric, PairLimit};
 use crate::torch::{Call, Operator, empty, ensure_on};
 
 pub const OPERATORS: &[Operator] = &[Operator {
@@ -51,24 +50,13 @@ struct Job {
     /// An [`Atom`] for each position.
     atoms: Tensor,
     /// Counting may stop beyond this.
-    most_pairs: u64,
+    limit: PairLimit,
 }
 
 impl Job {
     /// Squared distances: what is searched, what needs no second look, and the cutoff.
     fn limits(&self) -> [f64; 3] {
         [self.ball.limit, (self.cutoff * (1.0 - SLACK)).powi(2), self.cutoff * self.cutoff]
-    }
-
-    fn ensure_fits(&self, pairs: u64) -> Result<usize> {
-        if pairs > self.most_pairs {
-            let most = self.most_pairs;
-            let message = format!(
-                "out of memory: the list has {pairs} pairs or more, and at most {most} can be held"
-            );
-            return Err(TchError::Torch(message).into());
-        }
-        Ok(pairs as usize)
     }
 }
 
@@ -106,10 +94,12 @@ fn neighbor_list(call: &Call) -> Result<Vec<Tensor>> {
         }
         most => most.map(|most| most as usize),
     };
-    // On the CPU an allocation can succeed and the process be killed when it is written.
-    let pair_bytes = 16 + dims * (4 + kind.elt_size_in_bytes());
-    let room =
-        if device == Device::Cpu { (physical_memory() / pair_bytes) as u64 } else { u64::MAX };
+    let mut limit = PairLimit::new(MAX_PAIRS, 16 + dims * (4 + kind.elt_size_in_bytes()), device);
+    if let Some(length) = max_pairs {
+        limit.check(length as u64)?;
+        // The pairs beyond these are only counted.
+        limit.most = MAX_PAIRS;
+    }
     let mut job = Job {
         lattices: Lattices::new(call, &positions)?,
         positions,
@@ -117,12 +107,8 @@ fn neighbor_list(call: &Call) -> Result<Vec<Tensor>> {
         ball: Ball::new::<f64>((cutoff * (1.0 + SLACK)).min(f64::MAX), Metric::L2, true),
         copies: if call.get("half")? { 1 } else { 2 },
         atoms: empty(&[count, size_of::<Atom>() / 8], Kind::Double, device)?,
-        most_pairs: MAX_PAIRS.min(room),
+        limit,
     };
-    if let Some(length) = max_pairs {
-        job.ensure_fits(length as u64)?;
-        job.most_pairs = MAX_PAIRS;
-    }
 
     let mut wrapped = empty(&[count, dims], Kind::Double, device)?;
     let launches = if device == Device::Cpu {

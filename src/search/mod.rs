@@ -8,15 +8,15 @@ pub mod cells;
 pub mod cpu;
 pub mod cuda;
 mod operators;
+mod pair_limit;
 pub mod records;
 pub mod warp_grid;
 
 use anyhow::{Context, Result, ensure};
-use tch::{Device, Kind, TchError, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use self::cpu::Runs;
 use self::records::Records;
-use crate::cpu::physical_memory;
 use crate::cuda::{CudaType, Program};
 use crate::points::{Cloud, Real, with_real};
 use crate::torch::{TensorExt, empty};
@@ -24,6 +24,7 @@ use crate::torch::{TensorExt, empty};
 pub use ball::{Ball, Metric, Report};
 pub use cells::Cells;
 pub use operators::{OPERATORS, index_kind};
+pub use pair_limit::PairLimit;
 
 /// The most pairs of one search. Counting stops soon after this many.
 const MAX_PAIRS: u64 = 1 << 36;
@@ -99,7 +100,7 @@ pub struct Nearest {
     pub truncated: Tensor,
 }
 
-/// Only [`Self::pairs`], and hence [`Self::lists`], waits for the device.
+/// Only [`Self::lists`] waits for the device.
 pub struct Search<'a, S> {
     source: &'a S,
     /// `None` searches the points against themselves.
@@ -138,31 +139,31 @@ impl<'a, S: Source> Search<'a, S> {
     pub fn lists(&self, listing: Listing) -> Result<Vec<Tensor>> {
         let distance_bytes =
             listing.distances.map_or(0, |_| self.points().kind.elt_size_in_bytes());
-        let most = self.most_pairs(listing.index_kind.elt_size_in_bytes() + distance_bytes);
-        let counted = self.count(most)?;
-        let lists = self.fill(&counted, self.pairs(&counted, most)?, listing)?;
+        let limit = self.limit(listing.index_kind.elt_size_in_bytes() + distance_bytes);
+        let counted = self.count(limit)?;
+        let lists = self.fill(&counted, self.pairs(&counted, limit)?, listing)?;
         Ok(vec![lists.index, counted.row_splits, lists.distances])
     }
 
-    /// May give up, and leave short rows, once it has found more than `most` pairs.
-    pub fn count(&self, most: u64) -> Result<Counted> {
+    /// May give up, and leave short rows, once it is past the limit.
+    fn count(&self, limit: PairLimit) -> Result<Counted> {
         let row_splits = empty(&[self.query_count() + 1], Kind::Int64, self.points().device)?;
         match self.points().device {
-            Device::Cpu => with_real!(self.points(), cpu::count(self, row_splits, most)),
-            _ => cuda::count(self, row_splits, most),
+            Device::Cpu => with_real!(self.points(), cpu::count(self, row_splits, limit)),
+            _ => cuda::count(self, row_splits, limit.most),
         }
     }
 
-    /// The number of pairs, or an error if there are more than `most`.
-    pub fn pairs(&self, counted: &Counted, most: u64) -> Result<usize> {
+    /// The number of pairs, or an error if it is past the limit.
+    fn pairs(&self, counted: &Counted, limit: PairLimit) -> Result<usize> {
         let status = cuda::Status::read(&counted.status)?;
         ensure!(status.fault == 0, S::describe_fault(status.fault));
-        ensure_fits(status.pairs.max(status.pairs_so_far), most)?;
+        limit.check(status.pairs.max(status.pairs_so_far))?;
         Ok(status.pairs as usize)
     }
 
     /// The first `length` pairs. If there are fewer, the rest of the tensors is not written.
-    pub fn fill(&self, counted: &Counted, length: usize, listing: Listing) -> Result<Lists> {
+    fn fill(&self, counted: &Counted, length: usize, listing: Listing) -> Result<Lists> {
         let Cloud { kind, device, .. } = *self.points();
         let mut lists = Lists {
             index: result(&[length], listing.index_kind, device)?,
@@ -198,12 +199,8 @@ impl<'a, S: Source> Search<'a, S> {
         (allowed.saturating_sub(used) / (4 * queries.max(1))).min(MAX_MASKS)
     }
 
-    /// On the CPU an allocation can succeed and the process be killed when it is written.
-    fn most_pairs(&self, pair_bytes: usize) -> u64 {
-        match self.points().device {
-            Device::Cpu => MAX_PAIRS.min((physical_memory() / pair_bytes) as u64),
-            _ => MAX_PAIRS,
-        }
+    fn limit(&self, pair_bytes: usize) -> PairLimit {
+        PairLimit::new(MAX_PAIRS, pair_bytes, self.points().device)
     }
 }
 
@@ -211,7 +208,7 @@ impl Search<'_, Cells<'_>> {
     /// The first `k` neighbours of each query in that order, padded with -1 and infinity.
     pub fn nearest(&self, k: usize, order: Order, report: Report) -> Result<Nearest> {
         let (Cloud { kind, device, .. }, rows) = (self.points(), self.query_count());
-        ensure_fits((rows * k) as u64, self.most_pairs(4 + kind.elt_size_in_bytes()))?;
+        self.limit(4 + kind.elt_size_in_bytes()).check((rows * k) as u64)?;
         let mut nearest = Nearest {
             index: result(&[rows, k], Kind::Int, *device)?,
             counts: result(&[rows], Kind::Int, *device)?,
@@ -226,16 +223,6 @@ impl Search<'_, Cells<'_>> {
         }
         Ok(nearest)
     }
-}
-
-fn ensure_fits(pairs: u64, most: u64) -> Result<()> {
-    if pairs > most {
-        let message = format!(
-            "out of memory: the result has {pairs} pairs or more, and at most {most} can be held"
-        );
-        return Err(TchError::Torch(message).into());
-    }
-    Ok(())
 }
 
 fn result(shape: &[usize], kind: Kind, device: Device) -> Result<Tensor> {

@@ -308,6 +308,14 @@ def test_a_list_too_long_to_hold_is_refused(device, atoms, side):
         neighbor_list(torch.rand(atoms, 3, device=device) / 100, 1.0, cube(device, side))
 
 
+def test_a_few_long_rows_do_not_get_a_list_refused(device):
+    """If every atom had the clump's number of pairs, the list would be well past the limit."""
+    clump = 20_000
+    positions = torch.zeros(400_000, 1, device=device)
+    positions[clump:, 0] = 2 * torch.arange(clump, len(positions))
+    assert neighbor_list(positions, 1.0, max_pairs=1).count == clump * (clump - 1)
+
+
 @given(st.data())
 def test_hostile_arguments_are_right(device, data):
     dtype = data.draw(st.sampled_from([torch.half, torch.float32, torch.float64]))

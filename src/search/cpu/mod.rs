@@ -16,7 +16,7 @@ use tch::{Device, Kind, Tensor};
 
 use self::walk::{Finder, Walk};
 use super::records::index_of;
-use super::{Counted, Listing, Lists, Nearest, Order, Report, Search, Source};
+use super::{Counted, Listing, Lists, Nearest, Order, PairLimit, Report, Search, Source};
 use crate::bucket_sort;
 use crate::cpu::{prefetch, prefetch_address};
 use crate::torch::{TensorExt, empty};
@@ -25,6 +25,8 @@ pub use scan::{Coordinate, Scanner, Test};
 
 /// How many queries ahead a row is prefetched.
 const AHEAD: usize = 4;
+/// A task adds its pairs to the total after this many, so that threads seldom contend for it.
+pub const REPORT_PAIRS: usize = 1 << 14;
 
 pub struct Query<T> {
     pub point: [T; 3],
@@ -114,13 +116,19 @@ pub(super) fn order_queries<T: Coordinate>(
 pub(super) fn count<T: Coordinate>(
     search: &Search<impl Source>,
     mut row_splits: Tensor,
-    most: u64,
+    limit: PairLimit,
 ) -> Result<Counted> {
     let splits = row_splits.as_mut_slice::<u64>()?;
     let walk = Walk::<T>::new(search)?;
+    let (rows, mut finder) = (walk.count as u64, walk.finder());
+    limit.check_sample(rows * walk.records.count as u64, |random| {
+        rows * finder.count(&walk.query_at((random % rows) as usize)).0 as u64
+    })?;
+    drop(finder);
+
     let per_query = if walk.takes_notes() { search.spare_words_per_query() } else { 0 };
     let mut notes = empty(&[per_query, walk.count], Kind::Int, Device::Cpu)?;
-    count_rows(&walk, &mut splits[1..], notes.as_mut_slice()?, most);
+    count_rows(&walk, &mut splits[1..], notes.as_mut_slice()?, limit.most);
     splits[0] = 0;
     let mut pairs = 0;
     for split in splits {
@@ -134,7 +142,7 @@ pub(super) fn count<T: Coordinate>(
 fn count_rows<T: Coordinate>(walk: &Walk<T>, lengths: &mut [u64], notes: &mut [u32], most: u64) {
     let (lengths, so_far) = (crate::cpu::atomic_u64(lengths), AtomicU64::new(0));
     walk.for_each(notes, |positions, share, finder| {
-        let (mut used, mut has_room) = (1, true);
+        let (mut used, mut has_room, mut unreported) = (1, true, 0);
         for position in positions {
             prefetch(lengths, walk.index_at(position + AHEAD));
             let query = walk.query_at(position);
@@ -146,11 +154,12 @@ fn count_rows<T: Coordinate>(walk: &Walk<T>, lengths: &mut [u64], notes: &mut [u
                 share[used..][..notes.len()].copy_from_slice(notes);
                 used += notes.len();
             }
-            // Only very long rows can add up to a result that must be refused, so only they report.
-            if length >= 4096 {
-                so_far.fetch_add(length as u64, Relaxed);
+            unreported += length;
+            if unreported >= REPORT_PAIRS {
+                so_far.fetch_add(std::mem::take(&mut unreported) as u64, Relaxed);
             }
         }
+        so_far.fetch_add(unreported as u64, Relaxed);
         if let Some(first) = share.first_mut() {
             *first = used as u32 - 1;
         }

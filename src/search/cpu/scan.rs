@@ -104,11 +104,13 @@ pub struct Scanner {
     pub notes: usize,
 }
 
-impl Scanner {
-    pub fn new() -> Self {
+impl Default for Scanner {
+    fn default() -> Self {
         Self { queue: [[0; 2]; QUEUE + AT_ONCE], hits: Vec::new(), notes: 0 }
     }
+}
 
+impl Scanner {
     #[inline(always)]
     fn ensure_room(&mut self, room: usize) {
         if self.hits.len() < room {

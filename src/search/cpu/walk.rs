@@ -97,15 +97,18 @@ impl<'a, T: Coordinate> Walk<'a, T> {
         let shares =
             words.chunks_mut(per_task.max(1)).chain(std::iter::repeat_with(Default::default));
         self.workers.for_each((0..self.count).step_by(task).zip(shares), |(first, share)| {
-            let mut finder = Finder {
-                walk: self,
-                scanner: Scanner::new(),
-                runs: vec![],
-                keys: vec![],
-                by_index: vec![],
-            };
-            visit(first..self.count.min(first + task), share, &mut finder);
+            visit(first..self.count.min(first + task), share, &mut self.finder());
         });
+    }
+
+    pub fn finder(&self) -> Finder<'_, T> {
+        Finder {
+            walk: self,
+            scanner: Scanner::default(),
+            runs: vec![],
+            keys: vec![],
+            by_index: vec![],
+        }
     }
 
     /// Whether some slots within the radius are not neighbours.

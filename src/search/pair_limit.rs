@@ -1,0 +1,120 @@
+//! Refusing a result of too many pairs.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use anyhow::Result;
+use tch::{Device, TchError};
+
+use crate::cpu::physical_memory;
+
+const SAMPLE: u64 = 512;
+/// Sampling ends if this many estimates in a row, from the first on, are within the limit.
+const FIRST_LOOK: u64 = 32;
+/// The chance that one test of a sample refuses a result that fits. There are at most `SAMPLE²`.
+const DOUBT: f64 = 1e-26;
+
+/// The most pairs of one result.
+#[derive(Clone, Copy)]
+pub struct PairLimit {
+    pub most: u64,
+}
+
+impl PairLimit {
+    /// On the CPU an allocation can succeed and the process be killed when it is written, so there
+    /// the pairs must also fit in the machine's memory.
+    pub fn new(stated: u64, pair_bytes: usize, device: Device) -> Self {
+        match device {
+            Device::Cpu => Self { most: stated.min((physical_memory() / pair_bytes) as u64) },
+            _ => Self { most: stated },
+        }
+    }
+
+    pub fn check(self, pairs: u64) -> Result<usize> {
+        let most = self.most;
+        if pairs > most {
+            let message = format!(
+                "out of memory: the result has {pairs} pairs or more, and at most {most} can be held"
+            );
+            return Err(TchError::Torch(message).into());
+        }
+        Ok(pairs as usize)
+    }
+
+    /// Refuses what is well past the limit, since counting up to it would take a CPU seconds.
+    ///
+    /// `ceiling` bounds the pairs from above. `estimate` picks a row by a random number, and returns
+    /// its length times the number of rows; its mean is thus the number of pairs.
+    pub fn check_sample(self, ceiling: u64, mut estimate: impl FnMut(u64) -> u64) -> Result<()> {
+        if ceiling <= self.most {
+            return Ok(());
+        }
+        let mut past_limit = vec![];
+        for draw in 0..SAMPLE {
+            let pairs = estimate(BuildHasherDefault::<DefaultHasher>::new().hash_one(draw));
+            if pairs > self.most {
+                past_limit.insert(past_limit.partition_point(|&larger| larger > pairs), pairs);
+                self.check(least_mean(&past_limit))?;
+            } else if past_limit.is_empty() && draw + 1 == FIRST_LOOK {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A lower bound on the mean of all estimates, from the largest of a sample in descending order.
+///
+/// If a share `p` of all estimates reach some value, then `k` of the sample do so with a chance of
+/// at most `C(SAMPLE, k) * p^k`. Setting that to `DOUBT` bounds `p`, whatever the distribution, and
+/// the mean is at least `p` times the value.
+fn least_mean(largest: &[u64]) -> u64 {
+    let mut log_choices = 0.0;
+    let bounds = (1..).zip(largest).map(|(k, &value): (u64, _)| {
+        log_choices += ((SAMPLE + 1 - k) as f64 / k as f64).ln();
+        let share = ((DOUBT.ln() - log_choices) / k as f64).exp();
+        (share * value as f64) as u64
+    });
+    bounds.max().unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ROWS: u64 = 1 << 20;
+
+    /// Whether a sample refuses rows of these lengths, if they have `excess` times the limit.
+    fn refuses(length: impl Fn(u64) -> u64, excess: u64) -> bool {
+        let limit = PairLimit { most: (0..ROWS).map(&length).sum::<u64>() / excess };
+        limit.check_sample(u64::MAX, |random| ROWS * length(random % ROWS)).is_err()
+    }
+
+    #[test]
+    fn a_result_at_the_limit_passes_however_its_rows_vary() {
+        for period in 1..100 {
+            assert!(!refuses(|row| if row % period == 0 { 1 << 20 } else { 1 }, 1));
+            assert!(!refuses(|row| if row < ROWS / period { 1000 } else { 0 }, 1));
+            assert!(!refuses(|row| ROWS / (1 + row / period), 1));
+        }
+    }
+
+    #[test]
+    fn a_result_well_past_the_limit_is_refused() {
+        assert!(refuses(|_| 3000, 2));
+        assert!(refuses(|row| row, 6));
+        assert!(refuses(|row| if row % 5 == 0 { 200_000 } else { 4 }, 6));
+    }
+
+    #[test]
+    fn a_usual_search_gives_few_rows_and_a_small_one_none() {
+        for (ceiling, expected) in [(1000, 0), (1001, FIRST_LOOK)] {
+            let mut drawn = 0;
+            let estimate = |_| {
+                drawn += 1;
+                900
+            };
+            PairLimit { most: 1000 }.check_sample(ceiling, estimate).unwrap();
+            assert_eq!(drawn, expected);
+        }
+    }
+}
