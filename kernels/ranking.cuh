@@ -10,6 +10,8 @@ DEVICE void clear_tile(const Ranking& ranking, u32 start) {
   const u32 word = start / 32 + threadIdx.x;
   if (threadIdx.x >= LENGTH / 32 || word >= ranking.word_count) return;
   if (word % RANK_BLOCK == 0) ranking.block_totals[word / RANK_BLOCK] = 0;
+  // The exchange reads the word. Without this store, initcheck would report that, and hide real faults.
+  *(volatile u32*)&ranking.words[2 * word] = 0;
   // Storing the answer waits until the exchange is done in L2, where the toggles are done too.
   // PTX's memory model would ask for a fence, but that empties L1 and slows a scan's insert by 7%.
   __shared__ volatile u32 answers[LENGTH / 32];

@@ -10,12 +10,16 @@ struct Counter {
   const Query& query;
   u32 found = 0, masks = 0;
 
-  DEVICE void short_run(u32 begin, u32 length) {
-    const u32 hits = test_slots(launch.search, query, begin, length);
-    found += __popc(hits);
+  DEVICE void save(u32 hits) {
     if (query.exists && masks < launch.pass.masks.per_query) {
       *saved_mask(launch.search, launch.pass.masks, masks++) = hits;
     }
+  }
+
+  DEVICE void short_run(u32 begin, u32 length) {
+    const u32 hits = test_slots(launch.search, query, begin, length);
+    found += __popc(hits);
+    save(hits);
   }
 
   DEVICE bool long_run(u32 owner, const Query& owners, Run run) {
@@ -41,6 +45,8 @@ WALK_KERNEL(8) count_neighbors(Launch<CountPass> launch) {
   const Query query = query_at(launch.search, query_position(launch.search));
   Counter counter = {launch, query};
   visit(launch.search, launch.source, query, counter);
+  // The fill loads one mask ahead, and so one past the last.
+  counter.save(0);
   if (query.exists) launch.pass.counts[query.index] = counter.found;
 }
 #endif

@@ -95,7 +95,7 @@ def _reduce(features: Tensor, inverse: Tensor, counts: Tensor, reduce: str) -> T
     shape = [voxels] + list(features.shape[1:])  # noqa: RUF005
     if reduce == "first":
         # Only the points' order matters, so one stand-in channel serves for all.
-        channel = inverse.new_empty([points, 1], dtype=torch.float32)
+        channel = inverse.new_zeros([points, 1], dtype=torch.float32)
         first = torch.ops.spatial_hash._voxelize_features(channel, inverse, voxels, reduce)
         if features.device != inverse.device:
             raise ValueError(f"features must be on {inverse.device}, got {features.device}")
