@@ -4,9 +4,11 @@ The calls run in a process of their own, with ever more address space until they
 """
 
 import contextlib
+import math
 import re
 import resource
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -129,19 +131,22 @@ def jobs():
 
 
 def too_many_pairs():
-    """A refusal takes memory for the points, and none for the pairs."""
-    crowd = torch.zeros(10**6, 3)
-    for call in [
-        lambda: spatial_hash.radius_search(crowd, 1.0),
-        lambda: spatial_hash.neighbor_list(crowd, 1.0),
-        lambda: torch_cluster.radius_graph(crowd, 1.0, max_num_neighbors=len(crowd)),
-    ]:
+    """A refusal takes no memory for the pairs, and begins only past the limit."""
+    crowd = torch.zeros(10**6, 3, dtype=torch.float64)
+
+    def error_of(call, count):
         with pytest.raises(torch.OutOfMemoryError) as raised, room_for(300 * len(crowd)):
-            call()
-        claimed, most = re.search(
-            r"(\d+) pairs or more, and at most (\d+)", str(raised.value)
-        ).groups()
-        assert int(most) < int(claimed) <= len(crowd) ** 2
+            call(crowd[:count], 1.0)
+        return str(raised.value)
+
+    for call in [
+        partial(spatial_hash.radius_search, return_distances=True, index_dtype=torch.int64),
+        spatial_hash.neighbor_list,
+        partial(torch_cluster.radius_graph, max_num_neighbors=len(crowd)),
+    ]:
+        most = re.search(r"pairs or more, and at most (\d+)", error_of(call, len(crowd)))[1]
+        # These are within the limit, so only their allocation fails.
+        assert "allocate" in error_of(call, math.isqrt(int(most)))
 
 
 CASES = [map_operators, growing_map, searches, jobs, too_many_pairs]

@@ -28,7 +28,7 @@ struct Counter {
                                    [&](bool hit, u32, const Record&) { hits += hit; });
     hits = of_lane(warp_inclusive_sum(hits), WARP_SIZE - 1);
     if (lane_id() == owner) found += hits;
-    // Short rows would contend for the total, and even too many of them are counted quickly.
+    // Short runs would contend for the total, and even too many of them are counted quickly.
     if (hits < 4096) return true;
     u64 so_far = 0;
     if (lane_id() == 0) so_far = atomicAdd(&launch.pass.status->pairs_so_far, (u64)hits);

@@ -1,6 +1,6 @@
 //! Refusing a result of too many pairs.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::hash::{BuildHasher, RandomState};
 
 use anyhow::Result;
 use tch::{Device, TchError};
@@ -44,13 +44,18 @@ impl PairLimit {
     ///
     /// `ceiling` bounds the pairs from above. `estimate` picks a row by a random number, and returns
     /// its length times the number of rows; its mean is thus the number of pairs.
-    pub fn check_sample(self, ceiling: u64, mut estimate: impl FnMut(u64) -> u64) -> Result<()> {
+    pub fn check_sample(self, ceiling: u64, estimate: impl FnMut(u64) -> u64) -> Result<()> {
         if ceiling <= self.most {
             return Ok(());
         }
+        // With fixed rows, some input that fits would be refused on every call.
+        self.sample(RandomState::new(), estimate)
+    }
+
+    fn sample(self, random: impl BuildHasher, mut estimate: impl FnMut(u64) -> u64) -> Result<()> {
         let mut past_limit = vec![];
         for draw in 0..SAMPLE {
-            let pairs = estimate(BuildHasherDefault::<DefaultHasher>::new().hash_one(draw));
+            let pairs = estimate(random.hash_one(draw));
             if pairs > self.most {
                 past_limit.insert(past_limit.partition_point(|&larger| larger > pairs), pairs);
                 self.check(least_mean(&past_limit))?;
@@ -79,6 +84,8 @@ fn least_mean(largest: &[u64]) -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use std::hash::{BuildHasherDefault, DefaultHasher};
+
     use super::*;
 
     const ROWS: u64 = 1 << 20;
@@ -86,7 +93,8 @@ mod tests {
     /// Whether a sample refuses rows of these lengths, if they have `excess` times the limit.
     fn refuses(length: impl Fn(u64) -> u64, excess: u64) -> bool {
         let limit = PairLimit { most: (0..ROWS).map(&length).sum::<u64>() / excess };
-        limit.check_sample(u64::MAX, |random| ROWS * length(random % ROWS)).is_err()
+        let seeded = BuildHasherDefault::<DefaultHasher>::new();
+        limit.sample(seeded, |random| ROWS * length(random % ROWS)).is_err()
     }
 
     #[test]
@@ -103,6 +111,18 @@ mod tests {
         assert!(refuses(|_| 3000, 2));
         assert!(refuses(|row| row, 6));
         assert!(refuses(|row| if row % 5 == 0 { 200_000 } else { 4 }, 6));
+    }
+
+    #[test]
+    fn long_rows_just_where_one_sample_looked_do_not_fool_the_next() {
+        let (limit, mut seen) = (PairLimit { most: 1000 * SAMPLE }, vec![]);
+        let look = |random| {
+            seen.push(random % ROWS);
+            if seen.len() == 1 { limit.most + 1 } else { 0 }
+        };
+        limit.check_sample(u64::MAX, look).unwrap();
+        let estimate = |random| ROWS * 1000 * u64::from(seen.contains(&(random % ROWS)));
+        assert!(limit.check_sample(u64::MAX, estimate).is_ok());
     }
 
     #[test]
