@@ -26,6 +26,11 @@ def assert_same(results, expected):
     )
 
 
+def assert_identical(results, expected):
+    """As `assert_same`, and in the same dtypes on the same devices."""
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
 def run_python(*arguments, **environment):
     """Runs a new interpreter that imports this copy of the package, and returns its output."""
     path = [str(Path(spatial_hash.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from map_model import distinct_keys, new_map, ops
-from support import assert_same, needs_torchscript, no_waiting, run_python, threads
+from support import assert_identical, needs_torchscript, no_waiting, run_python, threads
 
 
 def every_operator(keys: torch.Tensor, capacity: int, backend: str) -> list[torch.Tensor]:
@@ -95,7 +95,7 @@ def test_a_saved_script_runs_in_a_new_process(device, tmp_path):
         # The third call runs the optimized graph.
         torch.save([script(torch.load("keys.pt"), 64, "flat") for _ in range(3)], "results.pt")"""
     run_python("-c", program, tmp_path)
-    assert_same(torch.load(tmp_path / "results.pt"), [every_operator(keys, 64, "flat")] * 3)
+    assert_identical(torch.load(tmp_path / "results.pt"), [every_operator(keys, 64, "flat")] * 3)
 
 
 def test_compiles_once_for_any_size(device, backend):
@@ -105,7 +105,7 @@ def test_compiles_once_for_any_size(device, backend):
     with torch._dynamo.config.patch(error_on_recompile=True):
         for count, capacity in [(40, 64), (90, 333)]:
             arguments = small_keys(count, device), capacity, backend
-            assert_same(compiled(*arguments), every_operator(*arguments))
+            assert_identical(compiled(*arguments), every_operator(*arguments))
 
 
 @pytest.mark.parametrize("compiler", [pytest.param("script", marks=needs_torchscript), "compile"])
@@ -196,7 +196,7 @@ def test_work_queues_on_the_current_stream_without_waiting(cuda, backend):
         results = step(*map_, late.copy_(keys))
         assert not stream.query()
     stream.synchronize()
-    assert_same(results, expected)
+    assert_identical(results, expected)
 
 
 @pytest.mark.caching_allocator

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from neighbor_reference import splits_of
-from support import assert_same, needs_torchscript, run_in_forked_worker, run_saved_script
+from support import assert_identical, needs_torchscript, run_in_forked_worker, run_saved_script
 
 ops = torch.ops.spatial_hash
 
@@ -37,7 +37,7 @@ def test_opcheck(device):
 @needs_torchscript
 def test_saved_script_runs_in_a_new_process(device, tmp_path):
     given = inputs(device)
-    assert_same(run_saved_script(Table(), given, tmp_path), Table()(*given))
+    assert_identical(run_saved_script(Table(), given, tmp_path), Table()(*given))
 
 
 def test_compiles_once_for_any_number_of_points(device):
@@ -46,20 +46,20 @@ def test_compiles_once_for_any_number_of_points(device):
     with torch._dynamo.config.patch(error_on_recompile=True):
         for count in (500, 777):
             given = inputs(device, count)
-            assert_same(compiled(*given), Table()(*given))
+            assert_identical(compiled(*given), Table()(*given))
 
 
 def test_many_python_threads(device):
     clouds = [inputs(device, 40_000 + i) for i in range(6)]
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda given: Table()(*given), clouds))
-    assert_same(results, [Table()(*given) for given in clouds])
+    assert_identical(results, [Table()(*given) for given in clouds])
 
 
 def test_forked_worker():
     given = inputs("cpu", 40_000)
     expected = Table()(*given)
-    assert_same(run_in_forked_worker(lambda: Table()(*given)), expected)
+    assert_identical(run_in_forked_worker(lambda: Table()(*given)), expected)
 
 
 def test_side_stream(cuda):
@@ -69,4 +69,4 @@ def test_side_stream(cuda):
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(50_000_000)
-        assert_same(Table()(late.copy_(points), splits), expected)
+        assert_identical(Table()(late.copy_(points), splits), expected)
