@@ -4,11 +4,10 @@ use anyhow::Result;
 use bytemuck::Pod;
 use tch::{Kind, Tensor};
 
-use super::batch::{BLOCK, Batch, block_starts, blocks, workers_for};
+use super::batch::{BLOCK, Batch, KeyBlock, block_starts, blocks, workers_for};
 use super::plain::with_plain;
 use super::slab::Slab;
 use super::slots::{Find, NO_ROW};
-use crate::hashmap::key::MAX_KEY_DIM;
 use crate::hashmap::layout::{Backend, Layout};
 use crate::hashmap::map::{Keys, Map};
 use crate::torch::TensorExt;
@@ -82,7 +81,7 @@ pub fn find_neighbors(map: &Map, keys: &Keys, offsets: &Keys, rows: &mut Tensor)
     workers_for(rows.len())?.for_each(
         rows.chunks_mut(BLOCK).zip(block_starts()),
         |(rows, start)| {
-            let mut storage = [0u64; BLOCK * MAX_KEY_DIM];
+            let mut storage: KeyBlock = [0; _];
             let shifted = bytemuck::cast_slice_mut(&mut storage);
             let in_range = &mut [true; BLOCK][..rows.len()];
             write_sums(&sums, start, shifted, in_range);

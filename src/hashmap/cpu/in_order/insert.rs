@@ -7,14 +7,14 @@ use anyhow::Result;
 use tch::Tensor;
 
 use crate::cpu::Workers;
-use crate::hashmap::cpu::batch::{BLOCK, Batch, block_starts, workers_for};
+use crate::hashmap::cpu::batch::{BLOCK, Batch, KeyBlock, block_starts, workers_for};
 use crate::hashmap::cpu::bytes;
 use crate::hashmap::cpu::heap::Heap;
 use crate::hashmap::cpu::lookup::{self, Finder};
 use crate::hashmap::cpu::new_keys::store_keys;
 use crate::hashmap::cpu::plain::with_plain;
 use crate::hashmap::cpu::slots::{NO_ROW, Owner};
-use crate::hashmap::key::{INLINE_WORDS, MAX_KEY_DIM};
+use crate::hashmap::key::INLINE_WORDS;
 use crate::hashmap::layout::Layout;
 use crate::hashmap::map::{Keys, Map};
 use crate::hashmap::scratch::Scratch;
@@ -111,7 +111,7 @@ impl Insert<'_> {
                 self.add(&batch, start, positions)
             });
         }
-        let (mut keys, mut count) = ([0; BLOCK * MAX_KEY_DIM], 0);
+        let (mut keys, mut count): (KeyBlock, _) = ([0; _], 0);
         (start..end).all(|position| {
             positions[count] = position as u32;
             count += usize::from(self.rows[position] == NO_ROW);
@@ -178,7 +178,7 @@ impl Insert<'_> {
     }
 
     fn revisit(&mut self, action: Revisit) {
-        let (spare_rows, mut keys) = (self.spare_rows(), [0; BLOCK * MAX_KEY_DIM]);
+        let (spare_rows, mut keys): (_, KeyBlock) = (self.spare_rows(), [0; _]);
         for (firsts, start) in self.firsts[..self.new_count].chunks(BLOCK).zip(block_starts()) {
             let batch =
                 self.batch.gathered(firsts.iter().map(|first| first.load(Relaxed)), &mut keys);
