@@ -3,7 +3,8 @@ VENV ?= .venv
 TORCH ?= torch==2.11.0
 
 BIN := $(abspath $(VENV))/bin
-LIBRARY := python/spatial_hash/_native.abi3.so
+# The build writes this last. The library's own name depends on the Python that builds it.
+BUILT := python/spatial_hash/_built_for.py
 SOURCES := Cargo.toml Cargo.lock build.rs setup.py \
 	$(shell find src kernels torch_ops build_support -type f -not -name "*.pyc")
 
@@ -41,7 +42,7 @@ demo: build
 bench: build
 	$(BIN)/python -m benchmarks $(ARGS)
 
-build: $(LIBRARY)
+build: $(BUILT)
 
 cpp-example: $(VENV)/installed
 	$(WITH_TORCH) $(MAKE) -C examples/cpp $(addprefix BUILD=,$(SPATIAL_HASH_CPP_BUILD))
@@ -58,9 +59,9 @@ format: $(VENV)/installed
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
-$(LIBRARY): $(VENV)/installed $(SOURCES)
+$(BUILT): $(VENV)/installed $(SOURCES)
+	$(RM) python/spatial_hash/_native*.so
 	$(BIN)/python -m pip install --no-build-isolation --no-deps --editable .
-	touch $@
 
 $(VENV)/installed: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
