@@ -139,14 +139,52 @@ class RustKernel final : public c10::OperatorKernel {
   size_t index_;
 };
 
+// Passes a call on to another operator, whose arguments are boxed alike.
+class Forwarder final : public c10::OperatorKernel {
+ public:
+  explicit Forwarder(const std::string& name)
+      : target_(c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "")) {}
+
+  void operator()(const c10::OperatorHandle&, c10::DispatchKeySet, torch::jit::Stack* stack) {
+    target_.callBoxed(stack);
+  }
+
+ private:
+  c10::OperatorHandle target_;
+};
+
+// Returns the operator's name, with its namespace.
+std::string define(torch::Library& library, const std::string& declaration, bool waits) {
+  auto schema = torch::schema(declaration.c_str());
+  const std::string name = "spatial_hash::" + schema.name();
+  std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag};
+  if (waits) tags.push_back(at::Tag::cudagraph_unsafe);
+  library.def(std::move(schema), std::as_const(tags));
+  return name;
+}
+
+// AOTInductor passes a ScalarType in another numbering, but an int as it is. So an operator that
+// takes a dtype decomposes into `_<name>_coded`, which takes its code and has the kernel.
+std::string define_with_codes(torch::Library& library, const std::string& declaration, bool waits) {
+  constexpr std::string_view dtype = "ScalarType ";
+  if (declaration.find(dtype) == std::string::npos) return define(library, declaration, waits);
+  std::string coded = (declaration[0] == '_' ? "" : "_") + declaration;
+  coded.insert(coded.find('('), "_coded");
+  for (size_t at; (at = coded.find(dtype)) != std::string::npos;) {
+    coded.replace(at, dtype.size(), "int ");
+  }
+  const std::string inner = define(library, coded, waits);
+  auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Forwarder>(inner));
+  library.impl(define(library, declaration, waits).c_str(),
+               torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, std::move(kernel)));
+  return inner;
+}
+
 void register_rust_operators(torch::Library& library) {
   OperatorInfo info;
   for (size_t index = 0; spatial_hash_operator_info(index, &info); ++index) {
-    auto schema = torch::schema(std::string(info.schema.data, info.schema.length).c_str());
-    const std::string name = schema.name();
-    std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag};
-    if (info.waits) tags.push_back(at::Tag::cudagraph_unsafe);
-    library.def(std::move(schema), std::as_const(tags));
+    const std::string name =
+        define_with_codes(library, {info.schema.data, info.schema.length}, info.waits);
     for (const auto device : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
       auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<RustKernel>(index));
       library.impl(name.c_str(), torch::dispatch(device, std::move(kernel)));

@@ -5,23 +5,26 @@ from torch import Tensor
 
 from .register import register_fake
 
+# The code of that dtype, as operators receive it.
+_INT64 = 4
+
 
 def _real(points: Tensor) -> torch.dtype:
     return torch.float64 if points.dtype == torch.float64 else torch.float32
 
 
 def neighbor_lists(
-    points: Tensor, queries: Tensor, index_dtype: torch.dtype, return_distances: bool
+    points: Tensor, queries: Tensor, index_dtype: int, return_distances: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     pairs = torch.library.get_ctx().new_dynamic_size()
     return (
-        points.new_empty(pairs, dtype=index_dtype),
+        points.new_empty(pairs, dtype=torch.int64 if index_dtype == _INT64 else torch.int32),
         points.new_empty(queries.shape[0] + 1, dtype=torch.int64),
         points.new_empty(pairs if return_distances else 0, dtype=_real(points)),
     )
 
 
-@register_fake("spatial_hash::_radius_search")
+@register_fake("spatial_hash::_radius_search_coded")
 def _radius_search(
     points: Tensor,
     radius: float,
@@ -34,7 +37,7 @@ def _radius_search(
     return_distances: bool,
     squared: bool,
     sort: str | None,
-    index_dtype: torch.dtype,
+    index_dtype: int,
     *grid: object,
 ) -> tuple[Tensor, Tensor, Tensor]:
     queries = points if queries is None else queries

@@ -22,7 +22,7 @@ def _build_spatial_hash_table(
     )
 
 
-@register_fake("spatial_hash::fixed_radius_search")
+@register_fake("spatial_hash::_fixed_radius_search_coded")
 def _fixed_radius_search(
     points: Tensor,
     queries: Tensor,
@@ -32,7 +32,7 @@ def _fixed_radius_search(
     hash_table_splits: Tensor,
     hash_table_index: Tensor,
     hash_table_cell_splits: Tensor,
-    index_dtype: torch.dtype = torch.int32,
+    index_dtype: int = 3,
     metric: str = "L2",
     ignore_query_point: bool = False,
     return_distances: bool = False,

@@ -1,0 +1,111 @@
+"""Every operator, exported and packaged with AOTInductor, against eager mode."""
+
+import pytest
+import torch
+
+import spatial_hash as sh
+from spatial_hash.compat import pytorch3d, torch_cluster
+from support import assert_identical
+
+ops = torch.ops.spatial_hash
+
+# Saved models call these, and today's functions do not.
+SUPERSEDED = set()
+# Only growth calls these, which an exported program refuses.
+OF_GROWTH = {"_hashmap_rows_needed", "_hashmap_forbid_capture"}
+
+
+def searches(points, batch):
+    grid = sh.HashGrid((4, 4, 4))
+    grid.build(points, 0.2, batch)
+    return [
+        sh.edge_index(sh.radius_search(points, 0.2)),
+        *sh.radius_search(points, 0.2, return_distances=True, index_dtype=torch.int64),
+        *sh.radius_knn(points, 0.2, 4, batch=batch, metric="L1"),
+        *grid.search(0.2, sort="distance"),
+        grid.point_ids,
+    ]
+
+
+def jobs(points, batch):
+    cell = torch.eye(3, device=points.device)
+    return [
+        *sh.voxelize(points, [0.2, 0.3, 0.4], batch, points, "max"),
+        *sh.neighbor_list(points, 0.2, cell, [True, False, True]),
+        *sh.neighbor_list(points, 0.2, cell, half=True, max_pairs=500),
+        torch_cluster.radius_graph(points, 0.2, batch),
+        pytorch3d.ball_query(points[None], points[None], K=3).idx,
+    ]
+
+
+def open3d_table(points, splits):
+    index, cell_splits, table_splits = ops.build_spatial_hash_table(points, 0.2, splits, 0.25)
+    table = points, points, 0.2, splits, splits, table_splits, index, cell_splits
+    return [
+        *ops.fixed_radius_search(*table),
+        *ops.fixed_radius_search(*table, torch.int32, "L1"),
+        *ops.fixed_radius_search(*table, torch.int64, return_distances=True),
+    ]
+
+
+def map_operators(keys):
+    state = ops.hashmap_create(300, 3, torch.int32, keys.device, "slab")
+    results = [*ops.hashmap_insert(*state, keys), ops.hashmap_erase(*state, keys[:9])]
+    state = ops.hashmap_reserve(*state, 400)
+    results += [
+        ops.hashmap_find_neighbors(*state, keys, keys[:2]),
+        ops.hashmap_active_indices(*state),
+        ops.hashmap_bucket_sizes(*state),
+        ops.hashmap_slabs_per_superblock(*state),
+        ops.hashmap_refusals(*state),
+        ops.hashmap_check(*ops._hashmap_restore(*state, "flat")),
+    ]
+    ops.hashmap_clear(*state)
+    return [*results, ops.hashmap_size(*state)]
+
+
+class Everything(torch.nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        layout = [torch.float32, torch.int64], [3, ()]
+        self.map = sh.HashMap(300, torch.int32, 3, *layout, device, grow=False)
+
+    def forward(self, points, batch, keys, splits):
+        return [
+            *searches(points, batch),
+            *jobs(points, batch),
+            *open3d_table(points, splits),
+            *map_operators(keys),
+            *self.map.assign(keys[:50], [points[:50], batch[:50]]),
+            *self.map.lookup(keys, -1),
+        ]
+
+
+def inputs(device):
+    points = torch.rand(200, 3, device=device)
+    batch = torch.randint(2, (200,), device=device)
+    return points, batch, (points * 6).int(), torch.tensor([0, 80, 200])
+
+
+def called(program):
+    targets = (str(node.target).split(".") for node in program.graph.nodes)
+    return {parts[1] for parts in targets if parts[0] == "spatial_hash"}
+
+
+def test_the_model_calls_every_operator():
+    exported = torch.export.export(Everything("cpu"), inputs("cpu"))
+    names = torch._C._dispatch_get_all_op_names()
+    every = {name.split("::")[1] for name in names if name.startswith("spatial_hash::")}
+    # What a public operator decomposes into is covered with it.
+    every -= {name for name in every if name.endswith("_coded") or name[1:] in every}
+    assert every - called(exported) == SUPERSEDED | OF_GROWTH
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_package_gives_the_eager_results(device, tmp_path):
+    exported = torch.export.export(Everything(device), inputs(device))
+    path = torch._inductor.aoti_compile_and_package(exported, package_path=f"{tmp_path}/model.pt2")
+    packaged, eager = torch._inductor.aoti_load_package(path), Everything(device)
+    # The second call meets the keys that the first left in the map.
+    for given in (inputs(device), inputs(device)):
+        assert_identical(list(packaged(*given)), eager(*given))
