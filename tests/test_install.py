@@ -5,6 +5,7 @@ import os
 import pkgutil
 import runpy
 import shutil
+import subprocess
 import sys
 import tarfile
 from importlib import import_module
@@ -70,6 +71,24 @@ try:
 except RuntimeError as error:
     print(error)
 """
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="a CPU-only torch brings no NVRTC")
+def test_torchs_nvrtc_wins_over_a_toolkits(tmp_path):
+    source = "int nvrtcVersion(int* major, int* minor) { *major = 11, *minor = 8; return 0; }"
+    build = ["cc", "-shared", "-xc", "-", "-o", tmp_path / "libnvrtc.so"]
+    subprocess.run(build, input=source, text=True, check=True)
+    program = "import spatial_hash; print(spatial_hash._library.native.nvrtc_version()[0])"
+    major = run_python("-c", program, LD_LIBRARY_PATH=str(tmp_path))
+    assert major.strip() == torch.version.cuda.split(".")[0]
+
+
+@needs_sources
+def test_make_leaves_the_library_to_the_build():
+    plan = ["make", "--dry-run", "--always-make", "build"]
+    commands = subprocess.check_output(plan, cwd=ROOT, text=True).splitlines()
+    assert "--editable" in commands[-1]
+    assert not [command for command in commands if command.startswith("touch python")]
 
 
 def test_a_missing_nvrtc_says_what_to_do():

@@ -4,7 +4,8 @@
 namespace flat {
 
 constexpr bool SLOT_HAS_REST = KEY_WORDS > 1 && KEY_IS_INLINE;
-#if __CUDA_ARCH__ >= 900
+// NVRTC has a 128-bit compare-and-swap from 12.3 on.
+#if __CUDA_ARCH__ >= 900 && 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1203
 constexpr bool CLAIMS_WHOLE_SLOT = true;
 #else
 constexpr bool CLAIMS_WHOLE_SLOT = !SLOT_HAS_REST;

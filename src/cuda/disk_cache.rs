@@ -15,7 +15,7 @@ pub fn compile(name: &str, source: &str, target: Target) -> Result<Vec<u8>> {
     if let Some(image) = path.as_deref().and_then(read) {
         return Ok(image);
     }
-    let image = nvrtc::compile(source, target)?;
+    let image = nvrtc::compile(source, &[], target)?;
     if let Some(path) = path {
         let _ = write(&path, &image);
     }

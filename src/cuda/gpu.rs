@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
+use std::ptr::null_mut;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
@@ -28,6 +29,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 type Variants = BTreeMap<Vec<u32>, &'static Module>;
 
 pub struct Gpu {
+    device: sys::CUdevice,
     context: Handle<sys::CUcontext>,
     target: Target,
     pub multiprocessors: usize,
@@ -67,6 +69,7 @@ impl Gpu {
             Err(_) => nvrtc::target_for(architecture)?,
         };
         Ok(Self {
+            device,
             // SAFETY: the device handle came from the driver. Torch uses this same context.
             context: Handle(unsafe { result::primary_ctx::retain(device) }?),
             target,
@@ -81,9 +84,13 @@ impl Gpu {
         matches!(self.target, Target::Cubin(90..) | Target::Ptx(90..))
     }
 
-    /// A thread on which torch has only reused cached memory has no current context yet.
+    /// A thread on which torch has only reused cached memory has no current context yet. Any other
+    /// context of this GPU, such as a green one, stays.
     pub fn bind_to_thread(&self) -> Result<()> {
-        if result::ctx::get_current()? != Some(self.context.0) {
+        let mut device = -1;
+        // SAFETY: the pointer is to a local, which stays as it is if there is no context.
+        let _ = unsafe { sys::cuCtxGetDevice(&mut device) };
+        if device != self.device {
             // SAFETY: the context is retained for good.
             unsafe { result::ctx::set_current(self.context.0) }?;
         }
@@ -97,17 +104,21 @@ impl Gpu {
             return Ok(module);
         }
         let image = disk_cache::compile(program.name, &program.source(variant), self.target)?;
-        // SAFETY: the image is a whole cubin or NUL-terminated PTX, as NVRTC wrote it.
-        let handle =
-            despite_capture(|| unsafe { result::module::load_data(image.as_ptr().cast()) })?;
+        let (mut handle, image) = (null_mut(), image.leak().as_ptr().cast());
+        // SAFETY: the image is a whole cubin or NUL-terminated PTX, and is never freed.
+        despite_capture(|| unsafe {
+            let (options, values) = (null_mut(), null_mut());
+            sys::cuLibraryLoadData(&mut handle, image, null_mut(), values, 0, options, values, 0)
+        })?;
         let module =
             Box::leak(Box::new(Module { handle: Handle(handle), functions: Mutex::default() }));
         Ok(variants.entry(variant.to_vec()).or_insert(module))
     }
 }
 
+/// What the driver calls a library. Unlike its modules, it serves every context.
 pub struct Module {
-    handle: Handle<sys::CUmodule>,
+    handle: Handle<sys::CUlibrary>,
     functions: Mutex<BTreeMap<&'static str, Handle<sys::CUfunction>>>,
 }
 
@@ -117,17 +128,20 @@ impl Module {
         if let Some(function) = functions.get(name) {
             return Ok(function.0);
         }
-        let c_name = CString::new(name)?;
-        // SAFETY: the module is never unloaded.
-        let function =
-            despite_capture(|| unsafe { result::module::get_function(self.handle.0, c_name) })?;
+        let (mut kernel, c_name) = (null_mut(), CString::new(name)?);
+        // SAFETY: the library is never unloaded.
+        despite_capture(|| unsafe {
+            sys::cuLibraryGetKernel(&mut kernel, self.handle.0, c_name.as_ptr())
+        })?;
+        // A launch takes a kernel in place of a function, and runs it in the stream's context.
+        let function = kernel.cast();
         functions.insert(name, Handle(function));
         Ok(function)
     }
 }
 
 /// A kernel's first use may fall inside a graph capture, whose default mode forbids loading code.
-fn despite_capture<T>(load: impl FnOnce() -> Result<T, result::DriverError>) -> Result<T> {
+fn despite_capture(load: impl FnOnce() -> sys::CUresult) -> Result<()> {
     let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
     // SAFETY: the pointer is to a local.
     let mut exchange_mode =
@@ -135,5 +149,5 @@ fn despite_capture<T>(load: impl FnOnce() -> Result<T, result::DriverError>) -> 
     exchange_mode()?;
     let loaded = load();
     exchange_mode()?;
-    Ok(loaded?)
+    Ok(loaded.result()?)
 }

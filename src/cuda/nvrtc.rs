@@ -1,9 +1,12 @@
 //! Compiling CUDA C++ with the NVRTC that torch's wheel brings.
+//!
+//! cudarc's own binding is not used: it opens a system toolkit's `libnvrtc.so` before torch's.
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::sync::OnceLock;
 
-use anyhow::{Result, bail, ensure};
-use cudarc::nvrtc::{result, sys};
+use anyhow::{Context, Result, bail, ensure};
+use libloading::os::unix::{Library, RTLD_LAZY};
 
 /// What to compile to. The number is the compute capability, such as 90.
 #[derive(Clone, Copy, Hash)]
@@ -24,16 +27,42 @@ impl Target {
     }
 }
 
-pub fn version() -> Result<(i32, i32)> {
-    ensure!(
+type Handle = *mut c_void;
+type Texts = *const *const c_char;
+
+/// The copy that torch has loaded or, in a program that has none yet, the first on the path.
+fn library() -> Result<&'static Library> {
+    static LIBRARY: OnceLock<Library> = OnceLock::new();
+    if let Some(library) = LIBRARY.get() {
+        return Ok(library);
+    }
+    let open = |flags| {
+        let mut names = ["libnvrtc.so.13", "libnvrtc.so.12"].into_iter();
         // SAFETY: this opens NVIDIA's library, whose initialisers are sound to run.
-        unsafe { sys::is_culib_present() },
+        names.find_map(|name| unsafe { Library::open(Some(name), RTLD_LAZY | flags) }.ok())
+    };
+    let library = open(libc::RTLD_NOLOAD).or_else(|| open(0)).context(
         "CUDA tensors need NVRTC (libnvrtc.so.12 or .13), which was not found. Torch's CUDA \
-         wheels bring it: reinstall torch, or add the library's folder to LD_LIBRARY_PATH"
-    );
+         wheels bring it: reinstall torch, or add the library's folder to LD_LIBRARY_PATH",
+    )?;
+    Ok(LIBRARY.get_or_init(|| library))
+}
+
+/// Calls a function of `nvrtc.h`. The caller vouches for its parameters' types, and its arguments.
+macro_rules! call {
+    ($name:expr, $($argument:expr => $type:ty),*) => {{
+        let function = library()?.get::<unsafe extern "C" fn($($type),*) -> c_int>($name)?;
+        match function($($argument),*) {
+            0 => Ok(()),
+            code => Err(anyhow::anyhow!("{} failed with code {code}", $name)),
+        }
+    }};
+}
+
+pub fn version() -> Result<(i32, i32)> {
     let (mut major, mut minor) = (0, 0);
     // SAFETY: both pointers are to locals.
-    unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result()?;
+    unsafe { call!("nvrtcVersion", &mut major => *mut c_int, &mut minor => *mut c_int) }?;
     Ok((major, minor))
 }
 
@@ -42,10 +71,10 @@ pub fn target_for(architecture: u32) -> Result<Target> {
     let (major, minor) = version()?;
     let mut count = 0;
     // SAFETY: the pointer is to a local.
-    unsafe { sys::nvrtcGetNumSupportedArchs(&mut count) }.result()?;
+    unsafe { call!("nvrtcGetNumSupportedArchs", &mut count => *mut c_int) }?;
     let mut known = vec![0; count as usize];
     // SAFETY: the vector has room for the count just reported.
-    unsafe { sys::nvrtcGetSupportedArchs(known.as_mut_ptr()) }.result()?;
+    unsafe { call!("nvrtcGetSupportedArchs", known.as_mut_ptr() => *mut c_int) }?;
     match known.iter().map(|&number| number as u32).filter(|&number| number <= architecture).max() {
         Some(number) if number == architecture => Ok(Target::Cubin(number)),
         Some(number) => Ok(Target::Ptx(number)),
@@ -56,47 +85,80 @@ pub fn target_for(architecture: u32) -> Result<Target> {
     }
 }
 
-/// An image that `cuModuleLoadData` takes.
-pub fn compile(source: &str, target: Target) -> Result<Vec<u8>> {
+/// An image that the driver loads. `headers` are the names and texts that `#include` finds.
+pub fn compile(source: &str, headers: &[(&str, &str)], target: Target) -> Result<Vec<u8>> {
     let (major, minor) = version()?;
-    let source = CString::new(source)?;
-    let compilation = Compilation(result::create_program(&source, None)?);
-    // SAFETY: the program is live, and so is its source.
-    if let Err(error) = unsafe { result::compile_program(compilation.0, &target.options()) } {
-        bail!("NVRTC {major}.{minor} failed with {error}:\n{}", compilation.log()?);
+    let compilation = Compilation::new(source, headers)?;
+    let options = CTexts::new(target.options().iter().map(String::as_str))?;
+    // SAFETY: the program is live, and so are the options.
+    let status = unsafe {
+        call!("nvrtcCompileProgram",
+            compilation.0 => Handle, options.count() => c_int, options.as_ptr() => Texts)
+    };
+    ensure!(
+        status.is_ok(),
+        "NVRTC {major}.{minor} failed:\n{}",
+        CStr::from_bytes_until_nul(&compilation.output("ProgramLog")?)?.to_string_lossy()
+    );
+    compilation.output(match target {
+        Target::Cubin(_) => "CUBIN",
+        Target::Ptx(_) => "PTX",
+    })
+}
+
+/// An array of C strings.
+struct CTexts {
+    pointers: Vec<*const c_char>,
+    _texts: Vec<CString>,
+}
+
+impl CTexts {
+    fn new<'a>(texts: impl Iterator<Item = &'a str>) -> Result<Self> {
+        let texts = texts.map(CString::new).collect::<Result<Vec<_>, _>>()?;
+        Ok(Self { pointers: texts.iter().map(|text| text.as_ptr()).collect(), _texts: texts })
     }
-    match target {
-        Target::Cubin(_) => compilation.cubin(),
-        Target::Ptx(_) => {
-            // SAFETY: the program is live and compiled.
-            Ok(bytemuck::cast_slice(&unsafe { result::get_ptx(compilation.0) }?).to_vec())
-        }
+
+    fn count(&self) -> c_int {
+        self.pointers.len() as c_int
+    }
+
+    fn as_ptr(&self) -> Texts {
+        self.pointers.as_ptr()
     }
 }
 
-struct Compilation(sys::nvrtcProgram);
+struct Compilation(Handle);
 
 impl Compilation {
-    fn log(&self) -> Result<String> {
-        // SAFETY: the program is live.
-        let log = unsafe { result::get_program_log(self.0) }?;
-        Ok(String::from_utf8_lossy(bytemuck::cast_slice(&log)).replace('\0', ""))
+    fn new(source: &str, headers: &[(&str, &str)]) -> Result<Self> {
+        let (source, mut handle) = (CString::new(source)?, std::ptr::null_mut());
+        let names = CTexts::new(headers.iter().map(|header| header.0))?;
+        let texts = CTexts::new(headers.iter().map(|header| header.1))?;
+        // SAFETY: every text is live, and NVRTC copies them.
+        unsafe {
+            call!("nvrtcCreateProgram", &mut handle => *mut Handle,
+                source.as_ptr() => *const c_char, c"program".as_ptr() => *const c_char,
+                names.count() => c_int, texts.as_ptr() => Texts, names.as_ptr() => Texts)
+        }?;
+        Ok(Self(handle))
     }
 
-    fn cubin(&self) -> Result<Vec<u8>> {
-        let mut size = 0;
+    /// `kind` is `CUBIN`, `PTX` or `ProgramLog`.
+    fn output(&self, kind: &str) -> Result<Vec<u8>> {
+        let (mut size, name) = (0, format!("nvrtcGet{kind}"));
         // SAFETY: the program is live, and the pointer is to a local.
-        unsafe { sys::nvrtcGetCUBINSize(self.0, &mut size) }.result()?;
-        let mut image = vec![0u8; size];
+        unsafe { call!(&format!("{name}Size"), self.0 => Handle, &mut size => *mut usize) }?;
+        let mut bytes = vec![0; size];
         // SAFETY: the vector has the size just reported.
-        unsafe { sys::nvrtcGetCUBIN(self.0, image.as_mut_ptr().cast()) }.result()?;
-        Ok(image)
+        unsafe { call!(&name, self.0 => Handle, bytes.as_mut_ptr() => *mut u8) }?;
+        Ok(bytes)
     }
 }
 
 impl Drop for Compilation {
     fn drop(&mut self) {
         // SAFETY: this is the program's only owner.
-        let _ = unsafe { result::destroy_program(self.0) };
+        let mut destroy = || unsafe { call!("nvrtcDestroyProgram", &mut self.0 => *mut Handle) };
+        let _: Result<()> = destroy();
     }
 }

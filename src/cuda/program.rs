@@ -45,7 +45,7 @@ impl Program {
     #[cfg(feature = "python")]
     pub fn compile_samples(&self, architecture: u32) -> anyhow::Result<Vec<Vec<u8>>> {
         let target = super::nvrtc::Target::Cubin(architecture);
-        let compile = |variant: &&[u32]| super::nvrtc::compile(&self.source(variant), target);
+        let compile = |variant: &&[u32]| super::nvrtc::compile(&self.source(variant), &[], target);
         self.samples.iter().map(compile).collect()
     }
 }
