@@ -31,11 +31,11 @@ def assert_identical(results, expected):
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
-def run_python(*arguments, **environment):
+def run_python(*arguments, launcher=(), **environment):
     """Runs a new interpreter that imports this copy of the package, and returns its output."""
     path = [str(Path(spatial_hash.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
     result = subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        [*launcher, sys.executable, *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, path)), **environment},
         capture_output=True,
         text=True,

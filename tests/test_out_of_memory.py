@@ -7,6 +7,8 @@ import contextlib
 import math
 import re
 import resource
+import shutil
+import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -22,6 +24,7 @@ ops = torch.ops.spatial_hash
 
 COUNT = 400_000
 STEP = 700_000
+CGROUPS = Path("/proc/self/cgroup")
 
 
 @contextlib.contextmanager
@@ -171,6 +174,41 @@ def test_the_error_has_torchs_type():
             ops.hashmap_find_neighbors(*state, keys.expand(2**22), keys.expand(2**22))
     finally:
         resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+def in_a_container():
+    """The mock's files leave 100 MB, half of which is cached files."""
+    spot = torch.zeros(4000, 3)
+    assert len(spatial_hash.radius_search(spot, 1.0).index) == 4000**2
+    for call in [
+        lambda: spatial_hash.radius_search(spot, 1.0, return_distances=True),
+        lambda: spatial_hash.radius_knn(spot, 1.0, 4000),
+        lambda: spatial_hash.neighbor_list(spot, 1.0),
+        lambda: torch_cluster.radius_graph(spot, 1.0, max_num_neighbors=4000),
+        lambda: spatial_hash.HashSet(10**7, torch.int32, 3),
+    ]:
+        with pytest.raises(torch.OutOfMemoryError, match="cgroup has room for 100000000"):
+            call()
+
+
+MOCK_CGROUPS = {
+    "version 1": """mkdir memory && cd memory && echo 1000000000 > memory.limit_in_bytes
+        echo 950000000 > memory.usage_in_bytes && echo total_inactive_file 50000000 > memory.stat""",
+    "version 2": """echo 1000000000 > memory.max && echo 950000000 > memory.current
+        echo inactive_file 50000000 > memory.stat""",
+}
+
+
+@pytest.mark.parametrize("version", MOCK_CGROUPS)
+def test_a_containers_limit_raises(version):
+    private_mounts = ["unshare", "--user", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*private_mounts, "true"]).returncode != 0:
+        pytest.skip("needs a mount namespace, to put mock files in place of the cgroup's")
+    if {"version 1": ":memory:", "version 2": "0::"}[version] not in CGROUPS.read_text():
+        pytest.skip(f"this process is in no cgroup of {version}")
+    mock = f"mount -t tmpfs mock /sys/fs/cgroup && cd /sys/fs/cgroup && {MOCK_CGROUPS[version]}"
+    launcher = [*private_mounts, "sh", "-ec", f'({mock}); exec "$@"', "sh"]
+    assert run_python(__file__, "in_a_container", launcher=launcher) == "survived\n"
 
 
 if __name__ == "__main__":

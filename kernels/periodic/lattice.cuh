@@ -77,16 +77,17 @@ struct Lattice {
       for (u32 axis = 0; axis < 3; ++axis) duals[axis] = normal(axis);
       volume = dot(units[0], duals[0]);
     }
-    bool is_regular = fabs(volume) * MAX_SKEW > 1;
+    longest = job.reach * fabs(volume) * MAX_CUTOFFS;
+    bool is_regular = fabs(volume) * MAX_SKEW > 1, is_wide = false;
 #pragma unroll
     for (u32 axis = 0; axis < 3; ++axis) {
       duals[axis] = periodic[axis] ? duals[axis] / (volume * lengths[axis]) : Point{};
       reaches[axis] = periodic[axis] ? length_of(duals[axis]) * job.reach : 0;
       is_regular &= is_finite(duals[axis]);
       images *= 2 * ceil(reaches[axis]) + 1;
+      is_wide |= (reaches[axis] + 1) * lengths[axis] > longest;
     }
-    longest = job.reach * fabs(volume) * MAX_CUTOFFS;
-    return !is_regular ? SINGULAR_CELL : images > MAX_IMAGES ? THIN_CELL : 0;
+    return !is_regular ? SINGULAR_CELL : images > MAX_IMAGES ? THIN_CELL : is_wide ? WIDE_CELL : 0;
   }
 
   // Wraps a finite position. Returns a kind of fault, or zero.

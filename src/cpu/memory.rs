@@ -3,6 +3,9 @@
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 
+use anyhow::Result;
+use tch::TchError;
+
 /// Lets threads write anywhere in a slice. Relaxed loads and stores are plain moves.
 pub fn atomic_u64(words: &mut [u64]) -> &[AtomicU64] {
     const { assert!(align_of::<u64>() == align_of::<AtomicU64>()) };
@@ -38,9 +41,25 @@ pub struct OutOfMemory {
 /// of memory. This unwinds instead, from any worker, so it is not for a call that changes a map.
 #[inline]
 pub fn make_room<T>(items: &mut Vec<T>, additional: usize) {
-    if items.try_reserve(additional).is_err() {
-        let bytes = (items.len() + additional) * size_of::<T>();
+    let bytes = (items.len() + additional) * size_of::<T>();
+    if items.capacity() - items.len() < additional
+        && (ensure_room(bytes).is_err() || items.try_reserve(additional).is_err())
+    {
         std::panic::resume_unwind(Box::new(OutOfMemory { bytes }));
+    }
+}
+
+/// Refuses new host memory that the process's container has no room for.
+pub fn ensure_room(bytes: usize) -> Result<()> {
+    // Less is not worth the time of asking.
+    const LARGE: usize = 16 << 20;
+    match (bytes >= LARGE).then(super::cgroup::room).flatten() {
+        Some(room) if bytes > room => Err(TchError::Torch(format!(
+            "out of memory: tried to allocate {bytes} bytes on the host, where the process's \
+             cgroup has room for {room}"
+        ))
+        .into()),
+        _ => Ok(()),
     }
 }
 

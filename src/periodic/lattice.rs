@@ -23,9 +23,10 @@ shared_constants! {
     /// greatest is reported, so it is the same on every run.
     const FAR_ATOM: u64 = 1 << 32;
     pub const NO_CELL: u64 = 2 << 32;
-    const THIN_CELL: u64 = 3 << 32;
-    const SINGULAR_CELL: u64 = 4 << 32;
-    const CELL_NOT_FINITE: u64 = 5 << 32;
+    const WIDE_CELL: u64 = 3 << 32;
+    const THIN_CELL: u64 = 4 << 32;
+    const SINGULAR_CELL: u64 = 5 << 32;
+    const CELL_NOT_FINITE: u64 = 6 << 32;
 }
 
 pub fn fault_at(kind: u64, number: usize) -> u64 {
@@ -50,6 +51,11 @@ pub(super) fn describe_fault(fault: u64, job: &Job) -> String {
         NO_CELL => format!(
             "batch must be at least 0 and below the number of cells, {}, got another item for atom {number}",
             job.lattices.count
+        ),
+        WIDE_CELL => format!(
+            "cell must have edges within {MAX_CUTOFFS} times the cutoff, {cutoff:e} (fewer if it \
+             is skewed), got {}",
+            cell()
         ),
         THIN_CELL => format!(
             "cell must have at most {MAX_IMAGES} periodic images within the cutoff, {cutoff}, got \
@@ -281,13 +287,11 @@ impl Lattice {
         {
             return Err(THIN_CELL);
         }
-        Ok(Self {
-            cell,
-            duals,
-            lengths,
-            reaches,
-            longest: reach * volume.abs() * MAX_CUTOFFS as f64,
-        })
+        let longest = reach * volume.abs() * MAX_CUTOFFS as f64;
+        if (0..3).any(|axis| (reaches[axis] + 1.0) * lengths[axis] > longest) {
+            return Err(WIDE_CELL);
+        }
+        Ok(Self { cell, duals, lengths, reaches, longest })
     }
 
     /// The atom at a finite position, and its wrapped position.

@@ -97,8 +97,7 @@ fn neighbor_list(call: &Call) -> Result<Vec<Tensor>> {
     let mut limit = PairLimit::new(MAX_PAIRS, 16 + dims * (4 + kind.elt_size_in_bytes()), device);
     if let Some(length) = max_pairs {
         limit.check(length as u64)?;
-        // The pairs beyond these are only counted.
-        limit.most = MAX_PAIRS;
+        limit = PairLimit::of_count(MAX_PAIRS);
     }
     let mut job = Job {
         lattices: Lattices::new(call, &positions)?,

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use anyhow::Result;
 use tch::{Device, TchError};
 
-use crate::cpu::physical_memory;
+use crate::cpu::{ensure_room, physical_memory};
 
 const SAMPLE: u64 = 512;
 /// Sampling ends if this many estimates in a row, from the first on, are within the limit.
@@ -17,16 +17,22 @@ const DOUBT: f64 = 1e-26;
 #[derive(Clone, Copy)]
 pub struct PairLimit {
     pub most: u64,
+    /// What each pair takes of the host's memory.
+    host_bytes: usize,
 }
 
 impl PairLimit {
     /// On the CPU an allocation can succeed and the process be killed when it is written, so there
     /// the pairs must also fit in the machine's memory.
     pub fn new(stated: u64, pair_bytes: usize, device: Device) -> Self {
-        match device {
-            Device::Cpu => Self { most: stated.min((physical_memory() / pair_bytes) as u64) },
-            _ => Self { most: stated },
-        }
+        let host_bytes = if device == Device::Cpu { pair_bytes } else { 0 };
+        let fitting = physical_memory().checked_div(host_bytes);
+        Self { most: fitting.map_or(stated, |pairs| stated.min(pairs as u64)), host_bytes }
+    }
+
+    /// For the pairs that are only counted, beyond a result of a fixed length.
+    pub fn of_count(most: u64) -> Self {
+        Self { most, host_bytes: 0 }
     }
 
     pub fn check(self, pairs: u64) -> Result<usize> {
@@ -37,6 +43,8 @@ impl PairLimit {
             );
             return Err(TchError::Torch(message).into());
         }
+        // A result's tensors are allocated before any is written, so each alone would seem to fit.
+        ensure_room(pairs as usize * self.host_bytes)?;
         Ok(pairs as usize)
     }
 
@@ -92,7 +100,7 @@ mod tests {
 
     /// Whether a sample refuses rows of these lengths, if they have `excess` times the limit.
     fn refuses(length: impl Fn(u64) -> u64, excess: u64) -> bool {
-        let limit = PairLimit { most: (0..ROWS).map(&length).sum::<u64>() / excess };
+        let limit = PairLimit::of_count((0..ROWS).map(&length).sum::<u64>() / excess);
         let seeded = BuildHasherDefault::<DefaultHasher>::new();
         limit.sample(seeded, |random| ROWS * length(random % ROWS)).is_err()
     }
@@ -115,7 +123,7 @@ mod tests {
 
     #[test]
     fn long_rows_just_where_one_sample_looked_do_not_fool_the_next() {
-        let (limit, mut seen) = (PairLimit { most: 1000 * SAMPLE }, vec![]);
+        let (limit, mut seen) = (PairLimit::of_count(1000 * SAMPLE), vec![]);
         let look = |random| {
             seen.push(random % ROWS);
             if seen.len() == 1 { limit.most + 1 } else { 0 }
@@ -133,7 +141,7 @@ mod tests {
                 drawn += 1;
                 900
             };
-            PairLimit { most: 1000 }.check_sample(ceiling, estimate).unwrap();
+            PairLimit::of_count(1000).check_sample(ceiling, estimate).unwrap();
             assert_eq!(drawn, expected);
         }
     }

@@ -153,7 +153,11 @@ pub fn empty(shape: &[usize], kind: Kind, device: Device) -> Result<Tensor> {
         _ => bail!("internal error: cannot allocate {kind:?}"),
     };
     let device = match device {
-        Device::Cpu => -1,
+        Device::Cpu => {
+            let bytes = shape.iter().copied().fold(kind.elt_size_in_bytes(), usize::saturating_mul);
+            crate::cpu::ensure_room(bytes)?;
+            -1
+        }
         Device::Cuda(index) => index as i32,
         _ => bail!("tensors must be on the CPU or on a CUDA device"),
     };

@@ -334,12 +334,28 @@ def test_hostile_arguments_are_right(device, data):
             neighbor_list(positions, cutoff, cell, pbc)
 
 
-@pytest.mark.parametrize("cutoff", [5e-324, 1e-150, 1.0, 1e150, 1.7e308])
-@pytest.mark.parametrize("side", [0.0, 1e-300, 1e-150, 1e150, 1e308])
-def test_extreme_lengths_are_right_or_refused(device, cutoff, side):
-    try:
-        pairs = neighbor_list(along_x(device, 0, 0), cutoff, cube(device, side))
-    except RuntimeError as error:
-        assert "cell" in str(error) and "internal" not in str(error)
-    else:
-        assert rows_of(pairs) == [(0, 1, 0, 0, 0), (1, 0, 0, 0, 0)]
+@pytest.mark.parametrize(
+    ("cutoff", "side"), [(1e-150, 1e-149), (1e-150, 1e-140), (1.0, 1e10), (1e150, 1e151)]
+)
+def test_extreme_lengths_work(device, cutoff, side):
+    pairs = neighbor_list(along_x(device, 0, 0), cutoff, cube(device, side))
+    assert rows_of(pairs) == [(0, 1, 0, 0, 0), (1, 0, 0, 0, 0)]
+
+
+@pytest.mark.parametrize(
+    ("cutoff", "side", "message"),
+    [
+        *[(cutoff, 0.0, "not be singular") for cutoff in (5e-324, 1.0, 1.7e308)],
+        *[(1.0, side, "not be singular") for side in (1e-300, 1e308)],
+        *[(cutoff, 1e-150, "have at most 1048576 periodic") for cutoff in (1.0, 1e150, 1.7e308)],
+        *[(cutoff, 1e150, "have edges within") for cutoff in (5e-324, 1e-150, 1.0)],
+        (
+            1.0,
+            1e12,
+            r"have edges within 68719476736 times the cutoff, 1e0 .* got \[\[1000000000000",
+        ),
+    ],
+)
+def test_lengths_beyond_the_limits_blame_the_cell(device, cutoff, side, message):
+    with pytest.raises(RuntimeError, match=f"cell must {message}"):
+        neighbor_list(along_x(device, 0, 0), cutoff, cube(device, side))

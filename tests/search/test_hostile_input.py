@@ -115,22 +115,24 @@ def test_damaged_cells_give_some_result_or_an_error(device, dtype, damage):
         cells = whole.where(keep, noise)
         for queries in ((None, batch, None), (points, batch, batch)):
             shared = (*queries, "L2", True, False)
-            with refusal_allowed():
+            # Only the CPU's search of the points themselves checks the cells.
+            may_refuse = device == "cpu" and queries[0] is None and damage != "after the records"
+            with refusal_allowed(may_refuse):
                 found = ops._radius_knn(points, 0.2, 40, *shared, "nearest", False, cells, 0.2)
                 assert found[0].cpu().shape == (count, 40)
             for sort in (None, "distance"):
-                with refusal_allowed():
+                with refusal_allowed(may_refuse):
                     options = (*shared, True, False, sort, torch.int32, cells, 0.2)
                     index, row_splits, _ = ops._radius_search(points, 0.2, *options)
                     assert row_splits.diff().ge(0).all() and row_splits[-1] == len(index)
 
 
 @contextlib.contextmanager
-def refusal_allowed():
+def refusal_allowed(is_allowed):
     try:
         yield
     except RuntimeError as error:
-        assert "cells must list each point once" in str(error)
+        assert is_allowed and "cells must list each point once" in str(error)
 
 
 def test_too_many_points_are_refused_before_they_are_copied(device):

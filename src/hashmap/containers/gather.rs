@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 use tch::{Device, Tensor};
 
 use super::{THREADS, indices, kernels};
-use crate::cpu::{Workers, prefer_huge_pages, prefetch};
+use crate::cpu::{Workers, ensure_room, prefer_huge_pages, prefetch};
 use crate::cuda::{DevicePtr, Grid, kernel_struct};
 use crate::torch::{Call, Operator, TensorExt, Value, fill};
 
@@ -28,6 +28,11 @@ fn hashmap_gather(call: &Call) -> Result<Vec<Tensor>> {
     };
     // As unsigned, a negative index then lies past the end.
     let capacity = std::mem::replace(rows, indices.numel() as i64).min(1 << 31) as usize;
+    if buffer.place() == Device::Cpu {
+        ensure_room(
+            shape.iter().fold(buffer.element_bytes(), |n, &it| n.saturating_mul(it as usize)),
+        )?;
+    }
     let mut values = match buffer.f_kind() {
         Ok(kind) => Tensor::f_empty(&shape, (kind, buffer.device()))?,
         // Three calls, for a dtype that has no `Kind`.
