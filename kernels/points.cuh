@@ -1,5 +1,7 @@
 // Point clouds. The program sets REAL_BITS and declares DeviceCloud.
 
+#pragma once
+
 #if REAL_BITS == 32
 using Real = f32;
 // The signed integer of a Real's width.

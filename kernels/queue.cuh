@@ -1,3 +1,5 @@
+#pragma once
+
 // Those of a tile's items that have to wait for memory, packed so that each warp waits with all
 // its lanes. It lives in shared memory; a barrier separates clearing, pushing and reading.
 template <u32 CAPACITY>

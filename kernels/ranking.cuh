@@ -3,6 +3,8 @@
 // A position that takes the lead for its key toggles its bit, and whoever displaces it toggles that
 // bit again. Toggles commute, so the bits left are those of the first occurrences.
 
+#pragma once
+
 // For a block to call before anyone toggles its tile, a multiple of 32 positions, in place of
 // zeroing the whole ranking. Other blocks may toggle those bits once a barrier has followed.
 template <u32 LENGTH>

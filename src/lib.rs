@@ -30,6 +30,8 @@ const OPERATORS: &[&[torch::Operator]] = &[
     first_within::OPERATORS,
 ];
 
+torch::export_operators!(OPERATORS);
+
 /// Every CUDA program, so that a machine with no GPU can still compile them all.
 #[cfg_attr(not(feature = "python"), expect(dead_code))]
 const PROGRAMS: &[&cuda::Program] = &[

@@ -20,13 +20,13 @@ mod native {
     /// The names of the CUDA programs.
     #[pyfunction]
     fn cuda_programs() -> Vec<&'static str> {
-        crate::PROGRAMS.iter().map(|program| program.name).collect()
+        crate::PROGRAMS.iter().map(|program| program.file).collect()
     }
 
     /// Compiles a program's sample variants for `sm_<architecture>`. Needs NVRTC, but no GPU.
     #[pyfunction]
     fn compile_cuda_program(name: &str, architecture: u32) -> Result<Vec<Vec<u8>>> {
-        let program = crate::PROGRAMS.iter().find(|program| program.name == name);
+        let program = crate::PROGRAMS.iter().find(|program| program.file == name);
         program
             .with_context(|| format!("no CUDA program is named {name:?}"))?
             .compile_samples(architecture)

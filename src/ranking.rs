@@ -9,7 +9,7 @@ shared_constants! {
 }
 
 kernel_struct! {
-    pub struct Ranking {
+    pub struct Ranking: constants {
         /// For every 32 positions: their bits, and the number of bits set before them.
         words: DevicePtr<u32>,
         /// For each block, one more than its number of bits, or 0 until it has counted them.
@@ -40,10 +40,5 @@ impl Ranking {
     /// The launch of a kernel that calls `rank_bits`.
     pub fn grid(&self) -> Grid {
         Grid::covering(self.word_count as usize, RANK_BLOCK as u32)
-    }
-
-    /// What a program needs before `ranking.cuh`.
-    pub fn declarations() -> String {
-        constants() + &Self::declaration()
     }
 }

@@ -33,6 +33,12 @@ enum class Failure : int32_t { None, Runtime, OutOfMemory };
 // Collects what one call produces. Opaque to Rust.
 struct Reply;
 
+struct Request {
+  const Argument* arguments;
+  size_t count;
+  Reply* reply;
+};
+
 struct Description {
   void* data;  // null unless the tensor is dense and has memory
   const int64_t* shape;
@@ -42,13 +48,14 @@ struct Description {
   Text dtype_name;
   int32_t device;  // a CUDA device's index, -1 for the CPU, -2 for any other
   bool contiguous;
+  bool is_unique;  // no other handle reaches its memory
 };
 
 extern "C" {
 
 // Defined in Rust.
 bool spatial_hash_operator_info(size_t index, OperatorInfo* info);
-void spatial_hash_call(size_t index, const Argument* arguments, size_t count, Reply* reply);
+void spatial_hash_call(size_t index, const Request* request);
 
 // Defined in the shim. None of them throws.
 void spatial_hash_reply_tensor(Reply* reply, const at::Tensor* tensor) noexcept;

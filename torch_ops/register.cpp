@@ -120,7 +120,8 @@ class RustKernel final : public c10::OperatorKernel {
     Reply reply;
     {
       at::AutoDispatchBelowADInplaceOrView no_autograd;
-      spatial_hash_call(index_, arguments.all.data(), arguments.all.size(), &reply);
+      const Request request{arguments.all.data(), arguments.all.size(), &reply};
+      spatial_hash_call(index_, &request);
     }
     TORCH_CHECK_WITH(OutOfMemoryError, reply.failure != Failure::OutOfMemory, reply.message);
     TORCH_CHECK(reply.failure == Failure::None, reply.message);
@@ -181,7 +182,7 @@ std::string define_with_codes(torch::Library& library, const std::string& declar
 }
 
 void register_rust_operators(torch::Library& library) {
-  OperatorInfo info;
+  OperatorInfo info{};
   for (size_t index = 0; spatial_hash_operator_info(index, &info); ++index) {
     const std::string name =
         define_with_codes(library, {info.schema.data, info.schema.length}, info.waits);

@@ -46,10 +46,11 @@ Description spatial_hash_describe(const at::Tensor* tensor) noexcept {
             tensor->dtype().itemsize(),
             dtype_name(tensor->scalar_type()),
             tensor->is_cuda() ? tensor->device().index() : (tensor->is_cpu() ? -1 : -2),
-            tensor->is_contiguous()};
+            tensor->is_contiguous(),
+            tensor->use_count() == 1 && tensor->storage().use_count() == 1};
   } catch (const std::exception&) {
     static const int64_t none = 0;
-    return {nullptr, &none, 1, 0, 1, {"an unreadable tensor", 20}, -2, false};
+    return {nullptr, &none, 1, 0, 1, {"an unreadable tensor", 20}, -2, false, false};
   }
 }
 

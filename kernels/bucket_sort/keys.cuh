@@ -1,3 +1,5 @@
+#pragma once
+
 // The first step of a bucket sort, for a kernel of SORT_THREADS threads: stores `key_of(item)` for
 // every item, and counts the digits of every pass.
 template <class KeyOf>

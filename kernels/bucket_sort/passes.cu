@@ -1,6 +1,8 @@
 // One stable pass of the radix sort. A block ranks a tile of keys by digit, learns from the earlier
 // tiles where each digit's run goes, and writes the runs from shared memory.
 
+#include "bucket_sort/starts.cu"
+
 constexpr u32 SORT_WARPS = SORT_THREADS / WARP_SIZE;
 
 // A word of `progress` is zero until written. Then it is one more than the digit's count in that

@@ -1,5 +1,7 @@
 // src/first_within/mod.rs has the rules.
 
+#include "search/cell_runs.cuh"
+
 // Calls `take(index)` for each neighbour of this thread's query whose index is below `bound`, which
 // `take` may lower.
 template <class Take>

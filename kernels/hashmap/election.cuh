@@ -1,6 +1,13 @@
 // Finding the first occurrence of each key, and its rank among the first occurrences.
 // Bids toggle the bits of a `Ranking`, so no slot is read a second time to learn who won.
 
+#pragma once
+
+#include "hashmap/heap.cuh"
+#include "hashmap/key.cuh"
+#include "queue.cuh"
+#include "ranking.cuh"
+
 // What the threads of one call share.
 struct Control {
   // Written by the ranking, for the commit.

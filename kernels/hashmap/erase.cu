@@ -1,5 +1,7 @@
 // Erase: elect, rank, commit. src/hashmap/mod.rs describes the passes.
 
+#include "hashmap/table.cuh"
+
 // Beside a holder's row: the last pass needs its key again.
 constexpr u32 NEEDS_KEY = 1u << 31;
 

@@ -1,6 +1,10 @@
 // The flat backend: buckets of four slots, probed in order, with no tombstones. A thread serves a
 // key. src/hashmap/cpu/flat.rs is the same table, and explains the flags.
 
+#pragma once
+
+#include "hashmap/election.cuh"
+
 namespace flat {
 
 constexpr bool SLOT_HAS_REST = KEY_WORDS > 1 && KEY_IS_INLINE;

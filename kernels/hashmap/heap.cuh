@@ -1,5 +1,7 @@
 // The index heap: a high-water mark, and a stack of the rows freed below it.
 
+#pragma once
+
 constexpr u32 NO_ROW = 0xffffffffu;
 // In place of a row: the lookup is not finished.
 constexpr u32 DEFERRED = NO_ROW - 1;

@@ -1,5 +1,7 @@
 // Insert: elect, rank, commit. src/hashmap/mod.rs describes the passes.
 
+#include "hashmap/table.cuh"
+
 // Room for more blocks on a multiprocessor spills registers, and measured slower.
 extern "C" __global__ void __launch_bounds__(THREADS, 5) insert_elect(const Job job) {
   elect(job, [&](const Heap& heap, bool active, const Probe& probe, u32 position) {

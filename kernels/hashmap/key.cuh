@@ -1,5 +1,7 @@
 // Keys and the hash function. src/hashmap/key.rs computes the same digests.
 
+#pragma once
+
 #if ELEMENT_BYTES == 2
 using Element = i16;
 #elif ELEMENT_BYTES == 4

@@ -1,6 +1,8 @@
 // Finding keys, and the neighbours of keys.
 
-KERNEL(THREADS) find(const Job job) {
+#include "hashmap/table.cuh"
+
+KERNEL(THREADS) find_keys(const Job job) {
   const u32 position = thread_id();
   const bool active = position < job.count;
   const Probe probe(active ? Key::load_once(job.keys, position) : Key{});
@@ -41,7 +43,7 @@ struct Shift {
 
 // A thread adds one offset to a short run of keys. Consecutive voxels share most of their
 // neighbours, so the warp finds those buckets in L1.
-KERNEL(THREADS) find_neighbors(const Job job) {
+KERNEL(THREADS) find_offset_keys(const Job job) {
   constexpr u32 IN_FLIGHT = 2;
   const Table<Pass::Find> table{job};
   const u64 run = thread_id() / job.offset_count;

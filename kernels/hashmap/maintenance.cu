@@ -1,5 +1,7 @@
 // The passes over a map's rows.
 
+#include "hashmap/table.cuh"
+
 // A rebuild inserts the key buffer into empty slots, as a batch in which each position is its own
 // row. It needs no election, so the links hold its records.
 KERNEL(THREADS) rebuild_claim(const Job job) {
@@ -27,7 +29,7 @@ KERNEL(THREADS) unmark_free_rows(const Job job) {
   if (row < job.count) job.mask[row] = false;
 }
 
-KERNEL(THREADS) count_by_home(const Job job) {
+KERNEL(THREADS) count_homes(const Job job) {
   const u32 row = thread_id();
   if (row >= job.count || !job.mask[row]) return;
   atomicAdd(&job.bucket_sizes[probe_at(job, row).home(job)], 1ull);

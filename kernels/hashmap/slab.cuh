@@ -4,6 +4,10 @@
 // A warp reads each of its keys' slabs in one access and votes on the entries. Then every lane
 // follows up its own key's result, so that the key comparisons and atomics are in flight together.
 
+#pragma once
+
+#include "hashmap/slab_pool.cuh"
+
 namespace slab {
 
 constexpr u32 ENTRY_LANES = FULL_WARP >> 1;

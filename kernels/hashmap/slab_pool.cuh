@@ -1,6 +1,10 @@
 // The slab allocator: a bit for each slab of the pool, in memory blocks of 1,024 whose bitmap a
 // warp reads in one access. src/hashmap/cpu/slab_pool.rs is the same allocator.
 
+#pragma once
+
+#include "hashmap/election.cuh"
+
 struct Pool {
   const Job& job;
   // The memory block that this warp allocates from until it is full.

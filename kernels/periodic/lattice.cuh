@@ -1,6 +1,10 @@
 // Lattices, and where an atom lies in one. src/periodic/lattice.rs is the same on the CPU, and
 // explains it. Real is float64 here.
 
+#pragma once
+
+#include "points.cuh"
+
 struct Shift {
   i32 x, y, z;
 

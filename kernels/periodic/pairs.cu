@@ -1,5 +1,8 @@
 // src/periodic/mod.rs explains the method.
 
+#include "periodic/lattice.cuh"
+#include "search/cell_runs.cuh"
+
 DEVICE Point given_position(const WrapAtoms& job, u32 index) {
   if (job.is_double) return load_point(job.positions, index);
   const u32 dims = job.positions.dims;

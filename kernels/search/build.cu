@@ -1,6 +1,9 @@
 // The bucket of each point. Every block first chooses the layout for itself, from the same sample,
 // which costs less than another launch. `Layout::choose` is the same on the CPU.
 
+#include "bucket_sort/keys.cuh"
+#include "search/cells.cuh"
+
 static_assert(SAMPLES == SORT_THREADS, "each thread takes one sample");
 
 template <class T>

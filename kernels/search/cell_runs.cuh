@@ -1,6 +1,11 @@
 // Cells as the source of a search: see visit.cuh. src/search/cells/runs.rs is the same on the CPU,
 // and explains it.
 
+#pragma once
+
+#include "search/cells.cuh"
+#include "search/query.cuh"
+
 using Source = DeviceCells;
 
 DEVICE u32 fault_of(const Source&) { return 0; }

@@ -1,6 +1,10 @@
 // From coordinates to cells, and from cells to buckets. src/search/cells/layout.rs is the same on
 // the CPU, and explains it.
 
+#pragma once
+
+#include "points.cuh"
+
 using Cell = RealBits;
 
 struct Axis {

@@ -1,3 +1,5 @@
+#include "search/records.cuh"
+
 KERNEL(GATHER_THREADS) gather_records(Gather gather) {
   await_previous_kernel();
   const u32 slot = thread_id(), count = gather.records.count;

@@ -1,6 +1,8 @@
 // Neighbour lists in two walks: one counts, and one fills the rows. The first saves as many of its
 // masks of hits as memory allows, which spares the second most of its tests.
 
+#include "search/visit.cuh"
+
 DEVICE u32* saved_mask(const DeviceSearch& search, const Masks& masks, u32 number) {
   return masks.words + (u64)number * search.query_count + query_position(search);
 }

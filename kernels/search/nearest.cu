@@ -1,6 +1,9 @@
 // The best k neighbours of each query, in one walk. A query's row of the result stays sorted while
 // the warp merges hits into it, up to 32 at a time. Until the end it holds measures, not distances.
 
+#include "search/cell_runs.cuh"
+#include "search/visit.cuh"
+
 // Sorts one neighbour from each lane.
 DEVICE Neighbor sort_lanes(Neighbor own) {
 #pragma unroll

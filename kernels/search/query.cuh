@@ -1,5 +1,9 @@
 // Queries, and the test that makes a point a neighbour. The settings are in src/search/cuda.rs.
 
+#pragma once
+
+#include "search/records.cuh"
+
 struct Query {
   Point point;
   i64 item;

@@ -1,5 +1,9 @@
 // The points in bucket order. src/search/records.rs explains the layout.
 
+#pragma once
+
+#include "points.cuh"
+
 struct alignas(16) Record {
   Point point;
   RealBits index;

@@ -2,6 +2,8 @@
 // A warp sorts a short row in shared memory. The block sorts a longer one there too, and the
 // longest in place.
 
+#include "search/query.cuh"
+
 constexpr u32 ROW_WARPS = ROW_SORT_THREADS / WARP_SIZE;
 constexpr u32 WARP_ROW = 256, BLOCK_ROW = ROW_WARPS * WARP_ROW;
 

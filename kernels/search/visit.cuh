@@ -8,18 +8,16 @@
 // A lane owns a query and tests short runs alone, 32 slots to a mask of hits. The whole warp tests
 // a long run, so one crowded place does not hold up the lanes beside it.
 
+#pragma once
+
+#include "bucket_sort/keys.cuh"
+#include "search/query.cuh"
+
 constexpr u32 LONG_RUN = 128;
 
 // `blocks` should fit on a multiprocessor at once. Float64 needs more registers.
 #define WALK_KERNEL(blocks) \
   extern "C" __global__ void __launch_bounds__(SEARCH_THREADS, REAL_BITS == 32 ? blocks : 4)
-
-template <class Pass>
-struct Launch {
-  DeviceSearch search;
-  Source source;
-  Pass pass;
-};
 
 #if !FILL
 KERNEL(SORT_THREADS) query_keys(Launch<QueryKeys> launch) {

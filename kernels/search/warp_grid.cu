@@ -1,5 +1,8 @@
 // The arrays of Warp's grid. src/search/warp_grid.rs is the same on the CPU.
 
+#include "bucket_sort/keys.cuh"
+#include "points.cuh"
+
 DEVICE u32 wrapped_cell(Real scaled, i32 dim) {
   // The conversion saturates, but what it makes of NaN depends on the type.
   const i32 cell = isnan(scaled) ? 0 : min(__double2int_rd(scaled), LAST_CELL);

@@ -1,5 +1,8 @@
 // Checks a table against its points. `check_on_cpu` in src/spatial_table/search.rs is the same.
 
+#include "search/records.cuh"
+#include "spatial_table/layout.cuh"
+
 DEVICE u64 fingerprint(u32 index) {
   const u64 spread = index * 0x9e3779b97f4a7c15ull;
   return (spread ^ spread >> 29) * (spread | 1);

@@ -1,5 +1,9 @@
 // Open3D's table. src/spatial_table/layout.rs is the same on the CPU, and explains it.
 
+#pragma once
+
+#include "points.cuh"
+
 constexpr i32 LOWEST_CELL = -2147483647 - 1;
 
 DEVICE i32 cell_of(Real scaled) {

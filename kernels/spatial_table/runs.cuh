@@ -1,6 +1,11 @@
 // Open3D's table as the source of a search: see search/visit.cuh. `HostTable` in
 // src/spatial_table/search.rs is the same on the CPU, and explains it.
 
+#pragma once
+
+#include "search/query.cuh"
+#include "spatial_table/layout.cuh"
+
 using Source = DeviceTable;
 
 DEVICE u32 fault_of(const Source& table) {

@@ -1,5 +1,9 @@
 // src/voxelize/assign/cuda.rs explains the table.
 
+#include "points.cuh"
+#include "queue.cuh"
+#include "ranking.cuh"
+
 constexpr u32 TILE = ROUNDS * THREADS;
 // No cell, slot or voxel.
 constexpr u32 NONE = ~0u;

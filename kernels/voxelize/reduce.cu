@@ -1,5 +1,7 @@
 // src/voxelize/reduce.rs explains the order of the sums. A thread takes one channel.
 
+#include "bucket_sort/keys.cuh"
+
 #if FEATURE == 0
 using Feature = f32;
 using Sum = f64;

@@ -7,7 +7,7 @@ use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
 use crate::cuda::{DevicePtr, Grid, Kernels, Program, Stream};
-use crate::cuda::{kernel_files, kernel_struct, shared_constants};
+use crate::cuda::{kernel_struct, kernels, shared_constants};
 use crate::torch::empty;
 
 shared_constants! {
@@ -23,7 +23,7 @@ shared_constants! {
 
 kernel_struct! {
     /// Where a caller's kernel writes its keys.
-    pub struct SortKeys {
+    pub struct SortKeys: constants {
         keys: DevicePtr<u32>,
         histograms: DevicePtr<u32>,
         count: u32,
@@ -58,17 +58,17 @@ kernel_struct! {
     }
 }
 
-/// What a program needs before `bucket_sort/keys.cuh`.
-pub fn declarations() -> String {
-    constants() + &SortKeys::declaration()
+kernels! {
+    sort_small_tiles(SortPass);
+    sort_large_tiles(SortPass);
+    find_starts(FindStarts);
 }
 
 pub static PROGRAM: Program = Program {
-    name: "bucket_sort",
+    file: "bucket_sort/passes.cu",
     settings: &[],
     samples: &[&[]],
-    declarations: || constants() + &SortPass::declaration() + &FindStarts::declaration(),
-    files: kernel_files!["bucket_sort/passes.cu", "bucket_sort/starts.cu"],
+    declares: &[constants, kernels],
 };
 
 /// One sort and its scratch: clear it, write the keys, then run it.
@@ -134,7 +134,6 @@ impl Sort {
     /// Writes the items' numbers to `ids`, in order of their keys.
     pub fn run(&self, ids: DevicePtr<u32>) -> Result<()> {
         let tiles = self.count.div_ceil(self.tile as usize);
-        let kernel = if self.tile == LARGE_TILE { "sort_large_tiles" } else { "sort_small_tiles" };
         let passes = self.passes as usize;
         let ids_after = |done: usize| match done {
             0 => DevicePtr::NULL,
@@ -155,7 +154,7 @@ impl Sort {
                 digit_bits: self.digit_bits,
             };
             self.kernels.launch_early(
-                kernel,
+                if self.tile == LARGE_TILE { sort_large_tiles } else { sort_small_tiles },
                 Grid { blocks: tiles, threads: SORT_THREADS },
                 arguments,
             )?;
@@ -174,11 +173,7 @@ impl Sort {
         let blocks = start_count.div_ceil(STARTS_PER_BLOCK) as usize;
         let (sorted_keys, count) = (self.sorted_keys(), self.count as u32);
         let arguments = FindStarts { sorted_keys, starts, count, start_count };
-        self.kernels.launch_early(
-            "find_starts",
-            Grid { blocks, threads: STARTS_THREADS },
-            arguments,
-        )
+        self.kernels.launch_early(find_starts, Grid { blocks, threads: STARTS_THREADS }, arguments)
     }
 
     fn word(&self, index: usize) -> DevicePtr<u32> {

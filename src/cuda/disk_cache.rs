@@ -6,16 +6,18 @@ use std::{env, fs, io};
 
 use anyhow::Result;
 
+use super::files::FILES;
 use super::nvrtc::{self, Target};
 
 /// The image of `source`, from the cache or else compiled and stored there.
 pub fn compile(name: &str, source: &str, target: Target) -> Result<Vec<u8>> {
-    let key = digest((source, target.options(), nvrtc::version()?));
+    let key = digest((source, FILES, target.options(), nvrtc::version()?));
+    let name = name.replace('/', "-");
     let path = folder().map(|folder| folder.join(format!("{name}-{key:016x}.bin")));
     if let Some(image) = path.as_deref().and_then(read) {
         return Ok(image);
     }
-    let image = nvrtc::compile(source, &[], target)?;
+    let image = nvrtc::compile(source, FILES, target)?;
     if let Some(path) = path {
         let _ = write(&path, &image);
     }

@@ -1,5 +1,6 @@
 //! One GPU: its context, and the modules loaded into it. All of it lasts as long as the process.
 
+use std::any::TypeId;
 use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::ptr::null_mut;
@@ -10,7 +11,7 @@ use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUstreamCaptureMode};
 use cudarc::driver::{result, sys};
 
 use super::nvrtc::{self, Target};
-use super::{Program, disk_cache};
+use super::{CudaType, Declarations, Kernel, Program, disk_cache};
 
 const OLDEST_ARCHITECTURE: u32 = 75;
 
@@ -99,19 +100,20 @@ impl Gpu {
 
     pub fn module(&self, program: &Program, variant: &[u32]) -> Result<&'static Module> {
         let mut programs = lock(&self.programs);
-        let variants = programs.entry(program.name).or_default();
+        let variants = programs.entry(program.file).or_default();
         if let Some(module) = variants.get(variant) {
             return Ok(module);
         }
-        let image = disk_cache::compile(program.name, &program.source(variant), self.target)?;
+        let image = disk_cache::compile(program.file, &program.source(variant), self.target)?;
         let (mut handle, image) = (null_mut(), image.leak().as_ptr().cast());
         // SAFETY: the image is a whole cubin or NUL-terminated PTX, and is never freed.
         despite_capture(|| unsafe {
             let (options, values) = (null_mut(), null_mut());
             sys::cuLibraryLoadData(&mut handle, image, null_mut(), values, 0, options, values, 0)
         })?;
+        let (handle, declarations) = (Handle(handle), program.declarations());
         let module =
-            Box::leak(Box::new(Module { handle: Handle(handle), functions: Mutex::default() }));
+            Box::leak(Box::new(Module { handle, declarations, functions: Mutex::default() }));
         Ok(variants.entry(variant.to_vec()).or_insert(module))
     }
 }
@@ -119,23 +121,27 @@ impl Gpu {
 /// What the driver calls a library. Unlike its modules, it serves every context.
 pub struct Module {
     handle: Handle<sys::CUlibrary>,
-    functions: Mutex<BTreeMap<&'static str, Handle<sys::CUfunction>>>,
+    declarations: Declarations,
+    /// By name and type of argument.
+    functions: Mutex<BTreeMap<(&'static str, TypeId), Handle<sys::CUfunction>>>,
 }
 
 impl Module {
-    pub fn function(&self, name: &'static str) -> Result<sys::CUfunction> {
-        let mut functions = lock(&self.functions);
-        if let Some(function) = functions.get(name) {
+    pub fn function<T: CudaType + 'static>(&self, kernel: &Kernel<T>) -> Result<sys::CUfunction> {
+        let (mut functions, key) = (lock(&self.functions), (kernel.name, TypeId::of::<T>()));
+        if let Some(function) = functions.get(&key) {
             return Ok(function.0);
         }
-        let (mut kernel, c_name) = (null_mut(), CString::new(name)?);
+        let prototype = kernel.prototype();
+        ensure!(self.declarations.has(&prototype), "internal error: the program lacks {prototype}");
+        let (mut kernel, c_name) = (null_mut(), CString::new(kernel.name)?);
         // SAFETY: the library is never unloaded.
         despite_capture(|| unsafe {
             sys::cuLibraryGetKernel(&mut kernel, self.handle.0, c_name.as_ptr())
         })?;
         // A launch takes a kernel in place of a function, and runs it in the stream's context.
         let function = kernel.cast();
-        functions.insert(name, Handle(function));
+        functions.insert(key, Handle(function));
         Ok(function)
     }
 }

@@ -4,15 +4,15 @@
 
 mod declare;
 mod disk_cache;
+mod files;
 mod gpu;
 mod nvrtc;
 mod program;
 mod stream;
 
-pub use declare::{CudaType, DevicePtr};
-pub(crate) use declare::{kernel_struct, shared_constants};
+pub use declare::{CudaType, Declarations, DevicePtr, Kernel};
+pub(crate) use declare::{kernel_struct, kernels, shared_constants};
 #[cfg(feature = "python")]
 pub use nvrtc::version as nvrtc_version;
 pub use program::Program;
-pub(crate) use program::kernel_files;
 pub use stream::{Grid, Kernels, Stream};

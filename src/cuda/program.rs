@@ -2,50 +2,46 @@
 
 use std::fmt::Write;
 
+use super::Declarations;
+#[cfg(feature = "python")]
+use super::files::FILES;
+
 /// Kernels that compile together. A variant is one value for each setting, and compiles at first use.
 pub struct Program {
-    pub name: &'static str,
+    /// In `kernels/`. It includes the other files that it needs.
+    pub file: &'static str,
     /// Macros that the source reads, such as a key's width.
     pub settings: &'static [&'static str],
     /// Variants that between them reach every branch on a setting. The tests compile these.
     #[cfg_attr(not(feature = "python"), expect(dead_code))]
     pub samples: &'static [&'static [u32]],
-    /// The shared constants and structs, which come before the files.
-    pub declarations: fn() -> String,
-    /// From [`kernel_files`]. They are joined in order: NVRTC has no `#include` path.
-    pub files: &'static [(&'static str, &'static str)],
+    /// What Rust declares before the file: the results of `kernels!` and `shared_constants!`.
+    pub declares: &'static [fn(&mut Declarations)],
 }
-
-/// Embeds files of `kernels/`, each with its name.
-macro_rules! kernel_files {
-    ($($path:literal),* $(,)?) => {
-        &[$(($path, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $path)))),*]
-    };
-}
-pub(crate) use kernel_files;
-
-const PRELUDE: &[(&str, &str)] = kernel_files!["prelude.cuh"];
 
 impl Program {
+    pub(super) fn declarations(&self) -> Declarations {
+        let mut declarations = Declarations::default();
+        self.declares.iter().for_each(|declare| declare(&mut declarations));
+        declarations
+    }
+
     pub(super) fn source(&self, variant: &[u32]) -> String {
-        assert_eq!(variant.len(), self.settings.len(), "settings of {}", self.name);
+        assert_eq!(variant.len(), self.settings.len(), "settings of {}", self.file);
         let mut source = String::new();
         for (setting, value) in self.settings.iter().zip(variant) {
             let _ = writeln!(source, "#define {setting} {value}");
         }
-        let declarations = (self.declarations)();
-        let declarations = [("declarations", declarations.as_str())];
-        for (path, text) in PRELUDE.iter().chain(&declarations).chain(self.files) {
-            let _ = writeln!(source, "#line 1 \"kernels/{path}\"\n{text}");
-        }
-        source
+        let (declarations, file) = (self.declarations(), self.file);
+        source + &format!("#include \"prelude.cuh\"\n{declarations}#include \"{file}\"\n")
     }
 
     /// The machine code of each sample variant.
     #[cfg(feature = "python")]
     pub fn compile_samples(&self, architecture: u32) -> anyhow::Result<Vec<Vec<u8>>> {
         let target = super::nvrtc::Target::Cubin(architecture);
-        let compile = |variant: &&[u32]| super::nvrtc::compile(&self.source(variant), &[], target);
+        let compile =
+            |variant: &&[u32]| super::nvrtc::compile(&self.source(variant), FILES, target);
         self.samples.iter().map(compile).collect()
     }
 }

@@ -7,7 +7,7 @@ use cudarc::driver::{result, sys};
 use tch::Device;
 
 use super::gpu::{Gpu, Module};
-use super::{CudaType, DevicePtr, Program};
+use super::{CudaType, DevicePtr, Kernel, Program};
 
 /// The shape of a launch.
 #[derive(Clone, Copy)]
@@ -81,48 +81,48 @@ pub struct Kernels {
 }
 
 impl Kernels {
-    /// Queues a kernel. Every kernel takes one argument, a `kernel_struct!`. An empty grid does nothing.
-    pub fn launch<T: CudaType + Copy>(
+    /// Queues a kernel. An empty grid does nothing.
+    pub fn launch<T: CudaType + Copy + 'static>(
         &self,
-        name: &'static str,
+        kernel: Kernel<T>,
         grid: Grid,
         argument: T,
     ) -> Result<()> {
-        self.launch_with(&mut [], name, grid, argument)
+        self.launch_with(&mut [], kernel, grid, argument)
     }
 
     /// As `launch`, but where the GPU can, the blocks start while the previous kernel's are still
     /// running. So the kernel must call `await_previous_kernel` before it writes to memory, or
     /// reads what that kernel writes.
-    pub fn launch_early<T: CudaType + Copy>(
+    pub fn launch_early<T: CudaType + Copy + 'static>(
         &self,
-        name: &'static str,
+        kernel: Kernel<T>,
         grid: Grid,
         argument: T,
     ) -> Result<()> {
         // Not every driver can record this in a graph, whose gaps are short anyway.
         if !self.stream.gpu.launches_early() || self.stream.is_capturing()? {
-            return self.launch(name, grid, argument);
+            return self.launch(kernel, grid, argument);
         }
         let early = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],
             value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
         };
-        self.launch_with(&mut [early], name, grid, argument)
+        self.launch_with(&mut [early], kernel, grid, argument)
     }
 
-    fn launch_with<T: CudaType + Copy>(
+    fn launch_with<T: CudaType + Copy + 'static>(
         &self,
         attributes: &mut [sys::CUlaunchAttribute],
-        name: &'static str,
+        kernel: Kernel<T>,
         grid: Grid,
         mut argument: T,
     ) -> Result<()> {
         if grid.blocks == 0 {
             return Ok(());
         }
-        let function = self.module.function(name)?;
+        let function = self.module.function(&kernel)?;
         let config = sys::CUlaunchConfig {
             gridDimX: u32::try_from(grid.blocks)?,
             gridDimY: 1,
@@ -136,10 +136,10 @@ impl Kernels {
             numAttrs: attributes.len() as u32,
         };
         let arguments = &mut [(&raw mut argument).cast()];
-        // SAFETY: the kernel's parameter is declared from `T`, and the driver copies it before it
+        // SAFETY: `function` checked that the parameter is a `T`, and the driver copies it before it
         // returns. The kernel writes device memory only, which no Rust reference points to.
         unsafe { sys::cuLaunchKernelEx(&config, function, arguments.as_mut_ptr(), null_mut()) }
             .result()
-            .with_context(|| format!("cannot launch {name}"))
+            .with_context(|| format!("cannot launch {}", kernel.name))
     }
 }

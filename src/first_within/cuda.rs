@@ -5,9 +5,9 @@ use tch::{Device, Kind, Tensor};
 
 use super::Job;
 use crate::cuda::{DevicePtr, Grid, Program, Stream};
-use crate::cuda::{kernel_files, kernel_struct, shared_constants};
+use crate::cuda::{kernel_struct, kernels, shared_constants};
 use crate::points::DeviceCloud;
-use crate::search::cells::{self, DeviceCells};
+use crate::search::cells::DeviceCells;
 use crate::search::cuda::{SETTINGS, l2_variant};
 use crate::search::records::DeviceRecords;
 use crate::search::{self, Source};
@@ -35,27 +35,16 @@ kernel_struct! {
     }
 }
 
+kernels! {
+    count_rows(FirstWithin);
+    fill_rows(FirstWithin);
+}
+
 pub static PROGRAM: Program = Program {
-    name: "first_within",
+    file: "first_within/rows.cu",
     settings: SETTINGS,
     samples: &[&l2_variant(32, false), &l2_variant(64, true)],
-    declarations: || {
-        [
-            search::cuda::declarations(),
-            cells::declarations(),
-            constants(),
-            FirstWithin::declaration(),
-        ]
-        .concat()
-    },
-    files: kernel_files![
-        "points.cuh",
-        "search/records.cuh",
-        "search/query.cuh",
-        "search/cells.cuh",
-        "search/cell_runs.cuh",
-        "first_within/rows.cu",
-    ],
+    declares: &[constants, search::cuda::kernels_of_rows, kernels],
 };
 
 pub(super) fn search(job: &Job) -> Result<Tensor> {
@@ -78,15 +67,11 @@ pub(super) fn search(job: &Job) -> Result<Tensor> {
         most: job.most as u32,
         skip_same_index: job.skip_same_index,
     };
-    kernels.launch("count_rows", grid, arguments)?;
+    kernels.launch(count_rows, grid, arguments)?;
     let _ = words.f_narrow(0, 0, rows + 1)?.f_cumsum_(0, Kind::Int64)?;
     let [pairs, so_far] =
         words.f_narrow(0, rows, 2)?.f_to_device(Device::Cpu)?.as_slice::<[u64; 2]>()?[0];
     let result = job.result(pairs.max(so_far))?;
-    kernels.launch(
-        "fill_rows",
-        grid,
-        FirstWithin { result: DevicePtr::of(&result), ..arguments },
-    )?;
+    kernels.launch(fill_rows, grid, FirstWithin { result: DevicePtr::of(&result), ..arguments })?;
     Ok(result)
 }

@@ -8,7 +8,7 @@ use super::map::{Keys, Map};
 use super::scratch::Scratch;
 use super::{key, layout, scratch};
 use crate::cuda::{
-    DevicePtr, Grid, Kernels, Program, Stream, kernel_files, kernel_struct, shared_constants,
+    DevicePtr, Grid, Kernels, Program, Stream, kernel_struct, kernels, shared_constants,
 };
 use crate::ranking::Ranking;
 
@@ -16,47 +16,37 @@ shared_constants! {
     const THREADS: u32 = 256;
 }
 
+kernels! {
+    insert_elect(Job);
+    insert_rank(Job);
+    insert_commit(Job);
+    erase_elect(Job);
+    erase_rank(Job);
+    erase_commit(Job);
+    find_keys(Job);
+    find_offset_keys(Job);
+    rebuild_claim(Job);
+    rebuild_settle(Job);
+    mark_used_rows(Job);
+    unmark_free_rows(Job);
+    count_homes(Job);
+}
+
 /// Each group of kernels compiles apart, at its first use, over either backend's `Table`.
-macro_rules! program {
-    ($name:literal, $kernels:literal) => {
-        Program {
-            name: $name,
-            settings: &["SLAB_BACKEND", "ELEMENT_BYTES", "KEY_DIM", "ROUNDS"],
-            // Keys of one word, of an odd number of halves, of three words, and too wide for a slot.
-            samples: &[&[0, 4, 1, 1], &[0, 2, 3, 3], &[0, 4, 3, 6], &[0, 8, 3, 4], &[1, 4, 3, 6]],
-            declarations,
-            files: kernel_files![
-                "queue.cuh",
-                "ranking.cuh",
-                "hashmap/key.cuh",
-                "hashmap/heap.cuh",
-                "hashmap/election.cuh",
-                "hashmap/flat.cuh",
-                "hashmap/slab_pool.cuh",
-                "hashmap/slab.cuh",
-                "hashmap/table.cuh",
-                $kernels,
-            ],
-        }
-    };
+const fn program(file: &'static str) -> Program {
+    Program {
+        file,
+        settings: &["SLAB_BACKEND", "ELEMENT_BYTES", "KEY_DIM", "ROUNDS"],
+        // Keys of one word, of an odd number of halves, of three words, and too wide for a slot.
+        samples: &[&[0, 4, 1, 1], &[0, 2, 3, 3], &[0, 4, 3, 6], &[0, 8, 3, 4], &[1, 4, 3, 6]],
+        declares: &[constants, key::constants, layout::constants, scratch::constants, kernels],
+    }
 }
 
-pub const INSERT: Program = program!("hashmap_insert", "hashmap/insert.cu");
-pub const ERASE: Program = program!("hashmap_erase", "hashmap/erase.cu");
-pub const LOOKUP: Program = program!("hashmap_lookup", "hashmap/lookup.cu");
-pub const MAINTENANCE: Program = program!("hashmap_maintenance", "hashmap/maintenance.cu");
-
-fn declarations() -> String {
-    [
-        constants(),
-        key::constants(),
-        layout::constants(),
-        scratch::constants(),
-        Ranking::declarations(),
-        Job::declaration(),
-    ]
-    .concat()
-}
+pub static INSERT: Program = program("hashmap/insert.cu");
+pub static ERASE: Program = program("hashmap/erase.cu");
+pub static LOOKUP: Program = program("hashmap/lookup.cu");
+pub static MAINTENANCE: Program = program("hashmap/maintenance.cu");
 
 kernel_struct! {
     /// The argument of every kernel: a map, a batch of keys, and whatever else that kernel uses.
@@ -181,9 +171,9 @@ pub fn insert(
         kernels.stream,
     )?;
     let job = Job { indices: DevicePtr::of(indices), ..job };
-    kernels.launch("insert_elect", job.each_tile(rounds), job)?;
-    kernels.launch_early("insert_rank", job.winners.grid(), job)?;
-    kernels.launch_early("insert_commit", job.each_tile(rounds), job)
+    kernels.launch(insert_elect, job.each_tile(rounds), job)?;
+    kernels.launch_early(insert_rank, job.winners.grid(), job)?;
+    kernels.launch_early(insert_commit, job.each_tile(rounds), job)
 }
 
 pub fn erase(map: &Map, keys: &Keys, scratch: &Scratch, erased: &Tensor) -> Result<()> {
@@ -196,11 +186,11 @@ pub fn erase(map: &Map, keys: &Keys, scratch: &Scratch, erased: &Tensor) -> Resu
         scratch,
         kernels.stream,
     )?;
-    kernels.launch("erase_elect", job.each_key(), job)?;
-    kernels.launch_early("erase_rank", job.winners.grid(), job)?;
+    kernels.launch(erase_elect, job.each_key(), job)?;
+    kernels.launch_early(erase_rank, job.winners.grid(), job)?;
     // Even a small erase may be the one that has to wipe the whole table's marks.
     let threads = keys.count.max(kernels.stream.multiprocessors() * THREADS as usize);
-    kernels.launch_early("erase_commit", Grid::covering(threads, THREADS), job)
+    kernels.launch_early(erase_commit, Grid::covering(threads, THREADS), job)
 }
 
 pub fn find(map: &Map, keys: &Keys, indices: &Tensor, found: &Tensor) -> Result<()> {
@@ -208,7 +198,7 @@ pub fn find(map: &Map, keys: &Keys, indices: &Tensor, found: &Tensor) -> Result<
         indices: DevicePtr::of(indices),
         ..Job::new(map, &keys.tensor, keys.count, Some(found))
     };
-    load(&LOOKUP, map)?.launch("find", job.each_key(), job)
+    load(&LOOKUP, map)?.launch(find_keys, job.each_key(), job)
 }
 
 pub fn find_neighbors(map: &Map, keys: &Keys, offsets: &Keys, rows: &Tensor) -> Result<()> {
@@ -222,23 +212,23 @@ pub fn find_neighbors(map: &Map, keys: &Keys, offsets: &Keys, rows: &Tensor) -> 
         offset_count: offsets.count as u32,
         ..Job::new(map, &keys.tensor, keys.count, None)
     };
-    load(&LOOKUP, map)?.launch("find_neighbors", Grid::covering(threads, THREADS), job)
+    load(&LOOKUP, map)?.launch(find_offset_keys, Grid::covering(threads, THREADS), job)
 }
 
 pub fn rebuild(map: &Map, live: &Tensor, scratch: &Scratch) -> Result<()> {
     let kernels = load(&MAINTENANCE, map)?;
     let job = Job::over_rows(map, live).with_scratch(map, scratch, kernels.stream)?;
-    kernels.launch("rebuild_claim", job.each_key(), job)?;
-    kernels.launch("rebuild_settle", job.each_key(), job)
+    kernels.launch(rebuild_claim, job.each_key(), job)?;
+    kernels.launch(rebuild_settle, job.each_key(), job)
 }
 
 pub fn mark_live_rows(map: &Map, live: &Tensor) -> Result<()> {
     let (kernels, job) = (load(&MAINTENANCE, map)?, Job::over_rows(map, live));
-    kernels.launch("mark_used_rows", job.each_key(), job)?;
-    kernels.launch("unmark_free_rows", job.each_key(), job)
+    kernels.launch(mark_used_rows, job.each_key(), job)?;
+    kernels.launch(unmark_free_rows, job.each_key(), job)
 }
 
 pub fn count_by_home(map: &Map, live: &Tensor, sizes: &Tensor) -> Result<()> {
     let job = Job { bucket_sizes: DevicePtr::of(sizes), ..Job::over_rows(map, live) };
-    load(&MAINTENANCE, map)?.launch("count_by_home", job.each_key(), job)
+    load(&MAINTENANCE, map)?.launch(count_homes, job.each_key(), job)
 }

@@ -26,6 +26,9 @@ use crate::torch::Operator;
 #[cfg(feature = "python")]
 pub use layout::table_length_terms;
 
+pub use lifecycle::CREATE;
+pub use operators::INSERT;
+
 pub const OPERATORS: &[Operator] = &[
     operators::INSERT,
     operators::FIND,

@@ -5,7 +5,7 @@ use tch::{Device, Tensor};
 
 use super::map::{apart_from, ensure_packed};
 use crate::cpu::Workers;
-use crate::cuda::{DevicePtr, Grid, Program, Stream, kernel_files, kernel_struct};
+use crate::cuda::{DevicePtr, Grid, Program, Stream, kernel_struct, kernels};
 use crate::torch::{Call, Operator, TensorExt, ensure_on};
 
 pub const STORE: Operator = Operator {
@@ -105,9 +105,9 @@ impl<'a> Store<'a> {
             return Ok(());
         }
         let share = (end - first).div_ceil(workers.count());
-        let mut buffer = self.buffer.shallow_clone();
-        let shares = buffer.as_mut_slice::<u8>()?[first * row_bytes..end * row_bytes]
-            .chunks_mut(share * row_bytes);
+        // SAFETY: the operator declares that it writes the buffer, and what it reads lies apart.
+        let rows = unsafe { self.buffer.in_place::<u8>(first * row_bytes..end * row_bytes) }?;
+        let shares = rows.chunks_mut(share * row_bytes);
         workers.for_each(shares.zip((first..).step_by(share)), |(rows, first)| {
             let row_count = rows.len() / row_bytes;
             let own_row = |position: usize| {
@@ -155,7 +155,7 @@ impl<'a> Store<'a> {
             unit_bytes: unit_bytes as u32,
         };
         let grid = Grid::covering(indices.numel() * row_threads, 256);
-        stream.load(&PROGRAM, &[])?.launch("store_rows", grid, argument)
+        stream.load(&PROGRAM, &[])?.launch(store_rows, grid, argument)
     }
 }
 
@@ -173,10 +173,9 @@ kernel_struct! {
     }
 }
 
-pub const PROGRAM: Program = Program {
-    name: "hashmap_values",
-    settings: &[],
-    samples: &[&[]],
-    declarations: StoreRows::declaration,
-    files: kernel_files!["hashmap/values.cu"],
-};
+kernels! {
+    store_rows(StoreRows);
+}
+
+pub static PROGRAM: Program =
+    Program { file: "hashmap/values.cu", settings: &[], samples: &[&[]], declares: &[kernels] };

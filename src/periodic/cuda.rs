@@ -6,9 +6,9 @@ use tch::{Device, Kind, Tensor};
 use super::lattice::{self, Atom, describe_fault};
 use super::{Job, Pairs};
 use crate::cuda::{DevicePtr, Grid, Kernels, Program, Stream};
-use crate::cuda::{kernel_files, kernel_struct, shared_constants};
+use crate::cuda::{kernel_struct, kernels, shared_constants};
 use crate::points::DeviceCloud;
-use crate::search::cells::{self, DeviceCells};
+use crate::search::cells::DeviceCells;
 use crate::search::cuda::{SETTINGS, l2_variant};
 use crate::search::records::DeviceRecords;
 use crate::search::{self, Cells, Source};
@@ -77,35 +77,18 @@ kernel_struct! {
     }
 }
 
+kernels! {
+    wrap_atoms(WrapAtoms);
+    count_pairs(FindPairs);
+    note_pairs(WritePairs);
+    write_pairs(WritePairs);
+}
+
 pub static PROGRAM: Program = Program {
-    name: "periodic",
+    file: "periodic/pairs.cu",
     settings: SETTINGS,
     samples: &[&l2_variant(64, false), &l2_variant(64, true)],
-    declarations: || {
-        let shared = [
-            search::cuda::declarations(),
-            cells::declarations(),
-            lattice::constants(),
-            constants(),
-        ];
-        let own = [
-            Atom::declaration(),
-            PairStatus::declaration(),
-            WrapAtoms::declaration(),
-            FindPairs::declaration(),
-            WritePairs::declaration(),
-        ];
-        shared.concat() + &own.concat()
-    },
-    files: kernel_files![
-        "points.cuh",
-        "search/records.cuh",
-        "search/query.cuh",
-        "search/cells.cuh",
-        "search/cell_runs.cuh",
-        "periodic/lattice.cuh",
-        "periodic/pairs.cu",
-    ],
+    declares: &[constants, lattice::constants, search::cuda::kernels_of_rows, kernels],
 };
 
 pub(super) struct Launches {
@@ -140,7 +123,7 @@ pub(super) fn wrap(job: &Job, wrapped: &Tensor) -> Result<Launches> {
         is_double: positions.is_double(),
     };
     kernels.launch(
-        "wrap_atoms",
+        wrap_atoms,
         Grid::covering(positions.count.max(lattices.count), ATOM_THREADS),
         arguments,
     )?;
@@ -166,7 +149,7 @@ impl Launches {
             copies: job.copies as u32,
         };
         let rows = Grid::covering(self.rows, ATOM_THREADS);
-        self.kernels.launch("count_pairs", rows, find)?;
+        self.kernels.launch(count_pairs, rows, find)?;
         let _ = self.words.f_narrow(0, 0, self.rows as i64 + 1)?.f_cumsum_(0, Kind::Int64)?;
         let length = max_pairs.map_or_else(|| self.read_count(job), Ok)?;
 
@@ -185,12 +168,8 @@ impl Launches {
             length: length as u64,
             is_double: job.positions.is_double(),
         };
-        self.kernels.launch("note_pairs", rows, write)?;
-        self.kernels.launch(
-            "write_pairs",
-            Grid::covering(note_count.max(1), PAIR_THREADS),
-            write,
-        )?;
+        self.kernels.launch(note_pairs, rows, write)?;
+        self.kernels.launch(write_pairs, Grid::covering(note_count.max(1), PAIR_THREADS), write)?;
         Ok(pairs)
     }
 

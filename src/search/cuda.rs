@@ -4,11 +4,11 @@ use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
 use super::cells::{self, Cells};
-use super::records::{self, DeviceRecords};
+use super::records::DeviceRecords;
 use super::{Counted, Exclude, Listing, Lists, Metric, Nearest, Order, Report, Search, Source};
-use crate::bucket_sort::{self, cuda::Sort, cuda::SortKeys};
-use crate::cuda::{CudaType, DevicePtr, Grid, Kernels, Program, Stream};
-use crate::cuda::{kernel_files, kernel_struct, shared_constants};
+use crate::bucket_sort::cuda::{Sort, SortKeys};
+use crate::cuda::{CudaType, Declarations, DevicePtr, Grid, Kernel, Kernels, Program, Stream};
+use crate::cuda::{kernel_struct, kernels, shared_constants};
 use crate::points::DeviceCloud;
 use crate::torch::{TensorExt, empty};
 
@@ -142,7 +142,7 @@ kernel_struct! {
     }
 }
 
-/// The argument of a kernel that walks a source. `kernels/search/visit.cuh` declares it.
+/// The argument of a kernel that walks a source.
 #[repr(C)]
 #[derive(Clone, Copy)]
 struct Launch<S, P> {
@@ -151,10 +151,39 @@ struct Launch<S, P> {
     pass: P,
 }
 
-impl<S, P: CudaType> CudaType for Launch<S, P> {
+impl<S: CudaType, P: CudaType> CudaType for Launch<S, P> {
     fn name() -> String {
         format!("Launch<{}>", P::name())
     }
+
+    fn declare(declarations: &mut Declarations) {
+        DeviceSearch::declare(declarations);
+        S::declare(declarations);
+        P::declare(declarations);
+        let fields = format!("DeviceSearch search; {} source; Pass pass;", S::name());
+        declarations.add(format!("template <class Pass> struct Launch {{ {fields} }};"));
+    }
+}
+
+const fn walk<S, P>(name: &'static str) -> Kernel<Launch<S, P>> {
+    Kernel { name, argument: std::marker::PhantomData }
+}
+
+pub fn kernels_of_rows(declarations: &mut Declarations) {
+    constants(declarations);
+    kernels(declarations);
+}
+
+pub fn walks<S: CudaType>(declarations: &mut Declarations) {
+    fn add<S: CudaType, P: CudaType>(name: &'static str, declarations: &mut Declarations) {
+        Launch::<S, P>::declare(declarations);
+        declarations.add(walk::<S, P>(name).prototype());
+    }
+    kernels_of_rows(declarations);
+    add::<S, QueryKeys>("query_keys", declarations);
+    add::<S, CountPass>("count_neighbors", declarations);
+    add::<S, FillPass>("fill_rows", declarations);
+    add::<S, NearestPass>("keep_nearest", declarations);
 }
 
 /// The settings of a program that includes `search/query.cuh`.
@@ -181,42 +210,23 @@ impl Variant {
     }
 }
 
-/// What such a program needs before its files.
-pub fn declarations() -> String {
-    let shared = [bucket_sort::cuda::declarations(), records::declarations(), constants()];
-    let own = [
-        DeviceSearch::declaration(),
-        Status::declaration(),
-        Masks::declaration(),
-        DeviceLists::declaration(),
-        QueryKeys::declaration(),
-        CountPass::declaration(),
-        FillPass::declaration(),
-        SortRows::declaration(),
-        NearestPass::declaration(),
-    ];
-    shared.concat() + &own.concat()
+kernels! {
+    sum_row_lengths(SumRows);
+    sort_rows(SortRows);
 }
 
 pub static ROW_SPLITS_PROGRAM: Program = Program {
-    name: "search_row_splits",
+    file: "search/row_splits.cu",
     settings: &[],
     samples: &[&[]],
-    declarations: || constants() + &Status::declaration() + &SumRows::declaration(),
-    files: kernel_files!["search/row_splits.cu"],
+    declares: &[constants, kernels],
 };
 
 pub static SORT_ROWS_PROGRAM: Program = Program {
-    name: "search_sort_rows",
+    file: "search/sort_rows.cu",
     settings: SETTINGS,
     samples: SAMPLES,
-    declarations,
-    files: kernel_files![
-        "points.cuh",
-        "search/records.cuh",
-        "search/query.cuh",
-        "search/sort_rows.cu"
-    ],
+    declares: &[constants, kernels],
 };
 
 impl<S: Source> Search<'_, S> {
@@ -250,7 +260,7 @@ impl<S: Source> Search<'_, S> {
         }
     }
 
-    fn walk<P: CudaType + Copy>(
+    fn walk<P: CudaType + Copy + 'static>(
         &self,
         kernels: Kernels,
         name: &'static str,
@@ -260,7 +270,7 @@ impl<S: Source> Search<'_, S> {
         let search = self.on_gpu(kernels.stream, warps);
         let threads = 32 * search.query_count.div_ceil(search.queries_per_warp) as usize;
         let launch = Launch { search, source: self.source.on_gpu(self.ball), pass };
-        kernels.launch(name, Grid::covering(threads, SEARCH_THREADS), launch)
+        kernels.launch(walk(name), Grid::covering(threads, SEARCH_THREADS), launch)
     }
 }
 
@@ -283,7 +293,7 @@ pub(super) fn order_queries<S: Source>(
         source: search.source.on_gpu(search.ball),
         pass,
     };
-    kernels.launch("query_keys", sort.keys_grid(), launch)?;
+    kernels.launch(walk("query_keys"), sort.keys_grid(), launch)?;
     sort.run(DevicePtr::of(order))
 }
 
@@ -311,7 +321,7 @@ pub(super) fn count<S: Source>(
     let rows =
         SumRows { counts, row_splits: DevicePtr::of(&row_splits), status, count: count as u32 };
     let grid = Grid { blocks: tiles, threads: SPLITS_THREADS };
-    stream.load(&ROW_SPLITS_PROGRAM, &[])?.launch_early("sum_row_lengths", grid, rows)?;
+    stream.load(&ROW_SPLITS_PROGRAM, &[])?.launch_early(sum_row_lengths, grid, rows)?;
     Ok(Counted { row_splits, status: status_words, masks })
 }
 
@@ -347,7 +357,7 @@ pub(super) fn fill<S: Source>(
     };
     let kernels = search.load(&SORT_ROWS_PROGRAM, Variant::sorting(order))?;
     let sort = SortRows { search: search.on_gpu(kernels.stream, warps), lists };
-    kernels.launch("sort_rows", Grid::covering(32 * search.query_count(), ROW_SORT_THREADS), sort)
+    kernels.launch(sort_rows, Grid::covering(32 * search.query_count(), ROW_SORT_THREADS), sort)
 }
 
 pub(super) fn nearest(

@@ -35,7 +35,7 @@ const MAX_MASKS: usize = 32;
 
 /// A table of points. `kernels/search/visit.cuh` says what its kernels must define.
 pub trait Source {
-    type OnGpu: CudaType + Copy;
+    type OnGpu: CudaType + Copy + 'static;
     /// A program that ends with `search/lists.cu`.
     fn lists_program() -> &'static Program;
     fn records(&self) -> Records<'_>;
@@ -140,8 +140,9 @@ impl<'a, S: Source> Search<'a, S> {
         let distance_bytes =
             listing.distances.map_or(0, |_| self.points().kind.elt_size_in_bytes());
         let limit = self.limit(listing.index_kind.elt_size_in_bytes() + distance_bytes);
-        let counted = self.count(limit)?;
-        let lists = self.fill(&counted, self.pairs(&counted, limit)?, listing)?;
+        let mut counted = self.count(limit)?;
+        let pairs = self.pairs(&counted, limit)?;
+        let lists = self.fill(&mut counted, pairs, listing)?;
         Ok(vec![lists.index, counted.row_splits, lists.distances])
     }
 
@@ -163,7 +164,7 @@ impl<'a, S: Source> Search<'a, S> {
     }
 
     /// The first `length` pairs. If there are fewer, the rest of the tensors is not written.
-    fn fill(&self, counted: &Counted, length: usize, listing: Listing) -> Result<Lists> {
+    fn fill(&self, counted: &mut Counted, length: usize, listing: Listing) -> Result<Lists> {
         let Cloud { kind, device, .. } = *self.points();
         let mut lists = Lists {
             index: result(&[length], listing.index_kind, device)?,

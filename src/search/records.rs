@@ -8,7 +8,7 @@ use tch::{Device, Tensor};
 
 use crate::bucket_sort::cpu::{CHUNK, workers};
 use crate::cuda::{DevicePtr, Grid, Program, Stream};
-use crate::cuda::{kernel_files, kernel_struct, shared_constants};
+use crate::cuda::{kernel_struct, kernels, shared_constants};
 use crate::points::{Cloud, DeviceCloud, Real, is_finite, with_real};
 use crate::torch::TensorExt;
 
@@ -46,7 +46,7 @@ pub struct HostRecords<'a, T> {
 }
 
 kernel_struct! {
-    pub struct DeviceRecords {
+    pub struct DeviceRecords: constants {
         records: DevicePtr<u32>,
         items: DevicePtr<i64>,
         count: u32,
@@ -89,17 +89,15 @@ kernel_struct! {
     }
 }
 
-/// What a program needs before `points.cuh` and `search/records.cuh`.
-pub fn declarations() -> String {
-    constants() + &DeviceCloud::declaration() + &DeviceRecords::declaration()
+kernels! {
+    gather_records(Gather);
 }
 
 pub static PROGRAM: Program = Program {
-    name: "search_records",
+    file: "search/gather.cu",
     settings: &["REAL_BITS"],
     samples: &[&[32], &[64]],
-    declarations: || declarations() + &Gather::declaration(),
-    files: kernel_files!["points.cuh", "search/records.cuh", "search/gather.cu"],
+    declares: &[kernels],
 };
 
 /// Writes the point `ids[slot]` to each slot. A point that is not finite, or not in the cloud,
@@ -112,7 +110,7 @@ pub fn gather(points: &Cloud, ids: &Tensor, words: &mut Tensor) -> Result<()> {
     let records = Records { points, words }.on_gpu();
     let arguments = Gather { points: points.on_gpu(), ids: DevicePtr::of(ids), records };
     let grid = Grid::covering(points.count + GROUP as usize, GATHER_THREADS);
-    kernels.launch_early("gather_records", grid, arguments)
+    kernels.launch_early(gather_records, grid, arguments)
 }
 
 fn gather_on_cpu<T: Real>(points: &Cloud, ids: &[u32], all: &mut [u32]) -> Result<()> {

@@ -5,9 +5,9 @@ use anyhow::{Result, bail, ensure};
 use tch::{Device, Kind, Tensor};
 
 use crate::bucket_sort::cpu::{self, CHUNK};
-use crate::bucket_sort::{self, cuda::Sort, cuda::SortKeys};
+use crate::bucket_sort::cuda::{Sort, SortKeys};
 use crate::cuda::{DevicePtr, Grid, Program, Stream};
-use crate::cuda::{kernel_files, kernel_struct, shared_constants};
+use crate::cuda::{kernel_struct, kernels, shared_constants};
 use crate::points::{Cloud, DeviceCloud, Real, with_real};
 use crate::torch::{TensorExt, empty, number};
 
@@ -131,15 +131,16 @@ kernel_struct! {
     }
 }
 
+kernels! {
+    wrapped_keys(WrappedKeys);
+    bucket_bounds(BucketBounds);
+}
+
 pub static PROGRAM: Program = Program {
-    name: "warp_grid",
+    file: "search/warp_grid.cu",
     settings: &["REAL_BITS"],
     samples: &[&[32], &[64]],
-    declarations: || {
-        let shared = [bucket_sort::cuda::declarations(), DeviceCloud::declaration(), constants()];
-        shared.concat() + &WrappedKeys::declaration() + &BucketBounds::declaration()
-    },
-    files: kernel_files!["points.cuh", "bucket_sort/keys.cuh", "search/warp_grid.cu"],
+    declares: &[constants, kernels],
 };
 
 fn sort_on_gpu<T: Real>(sorter: &Sorter, arrays: &Arrays) -> Result<()> {
@@ -154,7 +155,7 @@ fn sort_on_gpu<T: Real>(sorter: &Sorter, arrays: &Arrays) -> Result<()> {
         dims: sorter.dims,
     };
     sort.clear()?;
-    kernels.launch("wrapped_keys", sort.keys_grid(), keys)?;
+    kernels.launch(wrapped_keys, sort.keys_grid(), keys)?;
     sort.run(DevicePtr::of(&arrays.point_ids))?;
 
     let bounds = BucketBounds {
@@ -166,5 +167,5 @@ fn sort_on_gpu<T: Real>(sorter: &Sorter, arrays: &Arrays) -> Result<()> {
     };
     kernels.stream.zero(bounds.starts, buckets)?;
     kernels.stream.zero(bounds.ends, buckets)?;
-    kernels.launch("bucket_bounds", Grid::covering(points.count, BOUNDS_THREADS), bounds)
+    kernels.launch(bucket_bounds, Grid::covering(points.count, BOUNDS_THREADS), bounds)
 }

@@ -3,11 +3,11 @@
 use anyhow::{Result, ensure};
 use tch::{Device, Kind, Tensor};
 
-use super::layout::{self, DeviceItems, Items, MAX_BUCKETS, cells_per_unit, read_splits};
+use super::layout::{DeviceItems, Items, MAX_BUCKETS, cells_per_unit, read_splits};
+use crate::bucket_sort::cpu;
 use crate::bucket_sort::cuda::{Sort, SortKeys};
-use crate::bucket_sort::{self, cpu};
 use crate::cpu::make_room;
-use crate::cuda::{DevicePtr, Program, Stream, kernel_files, kernel_struct};
+use crate::cuda::{DevicePtr, Program, Stream, kernel_struct, kernels};
 use crate::points::{Cloud, DeviceCloud, Real, ensure_length, with_real};
 use crate::torch::{Call, TensorExt, empty};
 
@@ -61,20 +61,15 @@ kernel_struct! {
     }
 }
 
+kernels! {
+    table_keys(TableKeys);
+}
+
 pub static PROGRAM: Program = Program {
-    name: "spatial_table_build",
+    file: "spatial_table/build.cu",
     settings: &["REAL_BITS"],
     samples: &[&[32], &[64]],
-    declarations: || {
-        let shared = [bucket_sort::cuda::declarations(), layout::declarations()];
-        shared.concat() + &DeviceCloud::declaration() + &TableKeys::declaration()
-    },
-    files: kernel_files![
-        "points.cuh",
-        "bucket_sort/keys.cuh",
-        "spatial_table/layout.cuh",
-        "spatial_table/build.cu",
-    ],
+    declares: &[kernels],
 };
 
 fn sort_by_bucket<T: Real>(
@@ -106,7 +101,7 @@ fn sort_by_bucket<T: Real>(
     sort.clear()?;
     let cells_per_unit = cells_per_unit.widened();
     let keys = TableKeys { sort: sort.keys(), points: points.on_gpu(), items, cells_per_unit };
-    kernels.launch("table_keys", sort.keys_grid(), keys)?;
+    kernels.launch(table_keys, sort.keys_grid(), keys)?;
     sort.run(DevicePtr::of(index))?;
     sort.write_starts(DevicePtr::of(cell_splits))
 }

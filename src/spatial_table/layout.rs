@@ -131,15 +131,10 @@ impl Items<'_> {
 }
 
 kernel_struct! {
-    pub struct DeviceItems {
+    pub struct DeviceItems: constants {
         /// The splits of the rows and then of the buckets, or null for a single item.
         splits: DevicePtr<u32>,
         count: u32,
         bucket_count: u32,
     }
-}
-
-/// What a program needs before `spatial_table/layout.cuh`.
-pub fn declarations() -> String {
-    constants() + &DeviceItems::declaration()
 }

@@ -8,10 +8,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use anyhow::{Result, ensure};
 use tch::{Device, Kind, Tensor};
 
-use super::layout::{self, DeviceItems, Items, MAX_BUCKETS, cell_of, cells_per_unit, read_splits};
+use super::layout::{DeviceItems, Items, MAX_BUCKETS, cell_of, cells_per_unit, read_splits};
 use crate::bucket_sort::cpu::{CHUNK, workers};
 use crate::cuda::{DevicePtr, Grid, Program, Stream};
-use crate::cuda::{kernel_files, kernel_struct, shared_constants};
+use crate::cuda::{kernel_struct, kernels, shared_constants};
 use crate::points::{Cloud, Real, ensure_length, is_finite, with_real};
 use crate::search::cpu::{Query, Run, Runs};
 use crate::search::records::{self, DeviceRecords, Records, index_of, point_of};
@@ -255,7 +255,7 @@ impl<T: Real> Runs<T> for HostTable<'_, T> {
 }
 
 kernel_struct! {
-    struct DeviceTable {
+    struct DeviceTable: constants {
         cell_splits: DevicePtr<u32>,
         /// The fault bits, and the balance of the fingerprints.
         findings: DevicePtr<u64>,
@@ -273,39 +273,21 @@ kernel_struct! {
 }
 
 pub static PROGRAM: Program = Program {
-    name: "spatial_table_search",
+    file: "spatial_table/lists.cu",
     settings: search::cuda::SETTINGS,
     samples: search::cuda::SAMPLES,
-    declarations: || {
-        let shared = [search::cuda::declarations(), layout::declarations(), constants()];
-        shared.concat() + &DeviceTable::declaration()
-    },
-    files: kernel_files![
-        "points.cuh",
-        "bucket_sort/keys.cuh",
-        "search/records.cuh",
-        "search/query.cuh",
-        "spatial_table/layout.cuh",
-        "spatial_table/runs.cuh",
-        "search/visit.cuh",
-        "search/lists.cu",
-    ],
+    declares: &[search::cuda::walks::<DeviceTable>],
 };
 
+kernels! {
+    check_table(CheckTable);
+}
+
 pub static CHECK_PROGRAM: Program = Program {
-    name: "spatial_table_check",
+    file: "spatial_table/check.cu",
     settings: &["REAL_BITS"],
     samples: &[&[32], &[64]],
-    declarations: || {
-        let shared = [records::declarations(), layout::declarations(), constants()];
-        shared.concat() + &DeviceTable::declaration() + &CheckTable::declaration()
-    },
-    files: kernel_files![
-        "points.cuh",
-        "search/records.cuh",
-        "spatial_table/layout.cuh",
-        "spatial_table/check.cu"
-    ],
+    declares: &[kernels],
 };
 
 /// The count reads the findings, and passes them to the host with its total.
@@ -329,7 +311,7 @@ fn check_on_gpu(
     let grid =
         Grid { blocks: blocks.min(8 * kernels.stream.multiprocessors()), threads: CHECK_THREADS };
     kernels.launch(
-        "check_table",
+        check_table,
         grid,
         CheckTable { table: of_points, records: table.records.on_gpu() },
     )?;

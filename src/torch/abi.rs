@@ -86,9 +86,15 @@ impl Argument {
 }
 
 #[repr(C)]
-struct OperatorInfo {
+pub struct OperatorInfo {
     schema: Text,
     waits: bool,
+}
+
+impl From<&'static Operator> for OperatorInfo {
+    fn from(operator: &'static Operator) -> Self {
+        Self { schema: Text::new(operator.schema), waits: operator.waits }
+    }
 }
 
 #[repr(i32)]
@@ -108,6 +114,7 @@ pub(super) struct Description {
     dtype_name: Text,
     device: i32,
     pub contiguous: bool,
+    pub is_unique: bool,
 }
 
 impl Description {
@@ -225,49 +232,60 @@ pub fn current_stream(device: usize) -> Result<*mut c_void> {
     Ok(stream)
 }
 
-fn operator(index: usize) -> Option<&'static Operator> {
-    crate::OPERATORS.iter().copied().flatten().nth(index)
-}
+/// Defines the entry points through which the shim finds and calls these groups of operators.
+macro_rules! export_operators {
+    ($groups:expr) => {
+        fn operator(index: usize) -> Option<&'static $crate::torch::Operator> {
+            $groups.iter().copied().flatten().nth(index)
+        }
 
-#[unsafe(no_mangle)]
-extern "C" fn spatial_hash_operator_info(index: usize, info: *mut OperatorInfo) -> bool {
-    let Some(operator) = operator(index) else {
-        return false;
-    };
-    // SAFETY: the shim passes the address of a local.
-    unsafe {
-        info.write(OperatorInfo { schema: Text::new(operator.schema), waits: operator.waits })
-    };
-    true
-}
+        #[unsafe(no_mangle)]
+        extern "C" fn spatial_hash_operator_info(
+            index: usize,
+            info: &mut $crate::torch::OperatorInfo,
+        ) -> bool {
+            operator(index).map(|operator| *info = operator.into()).is_some()
+        }
 
-#[unsafe(no_mangle)]
-extern "C" fn spatial_hash_call(
-    index: usize,
+        #[unsafe(no_mangle)]
+        extern "C" fn spatial_hash_call(index: usize, request: &$crate::torch::Request) {
+            if let Some(operator) = operator(index) {
+                request.answer(operator);
+            }
+        }
+    };
+}
+pub(crate) use export_operators;
+
+/// One call from the shim, which alone can make one.
+#[repr(C)]
+pub struct Request {
     arguments: *const Argument,
     count: usize,
     reply: *mut c_void,
-) {
-    let Some(operator) = operator(index) else {
-        return;
-    };
-    // SAFETY: the shim passes a vector's elements, which it leaves alone during the call.
-    let arguments = unsafe { std::slice::from_raw_parts(arguments, count) };
-    let run = || {
-        let named = arguments.iter().map(|argument| (argument.name(), argument.value()));
-        (operator.run)(&Call::new(named.collect()))
-    };
-    match catch_panic(run) {
-        Ok(tensors) => {
-            for tensor in &tensors {
-                // SAFETY: `reply` is the shim's own, and it copies the live tensor's handle.
-                unsafe { spatial_hash_reply_tensor(reply, tensor.as_ptr()) };
+}
+
+impl Request {
+    pub fn answer(&self, operator: &Operator) {
+        let Self { arguments, count, reply } = *self;
+        // SAFETY: the shim passes a vector's elements, which it leaves alone during the call.
+        let arguments = unsafe { std::slice::from_raw_parts(arguments, count) };
+        let run = || {
+            let named = arguments.iter().map(|argument| (argument.name(), argument.value()));
+            (operator.run)(&Call::new(named.collect()))
+        };
+        match catch_panic(run) {
+            Ok(tensors) => {
+                for tensor in &tensors {
+                    // SAFETY: `reply` is the shim's own, and it copies the live tensor's handle.
+                    unsafe { spatial_hash_reply_tensor(reply, tensor.as_ptr()) };
+                }
             }
-        }
-        Err(error) => {
-            let (failure, message) = describe(operator, &error);
-            // SAFETY: `reply` is the shim's own, and it copies the text.
-            unsafe { spatial_hash_reply_failure(reply, failure, Text::new(&message)) };
+            Err(error) => {
+                let (failure, message) = describe(operator, &error);
+                // SAFETY: `reply` is the shim's own, and it copies the text.
+                unsafe { spatial_hash_reply_failure(reply, failure, Text::new(&message)) };
+            }
         }
     }
 }

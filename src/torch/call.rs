@@ -18,19 +18,15 @@ impl Operator {
         let name = self.schema.split('(').next().unwrap_or_default();
         name.trim_start_matches('_')
     }
-}
 
-/// Runs another structure's operator, given every argument of its schema.
-pub fn call_operator<const RESULTS: usize>(
-    name: &str,
-    arguments: Vec<(&str, Value)>,
-) -> Result<[Tensor; RESULTS]> {
-    let operator =
-        crate::OPERATORS.iter().copied().flatten().find(|operator| operator.name() == name);
-    let operator =
-        operator.with_context(|| format!("internal error: no operator is named {name}"))?;
-    let results = (operator.run)(&Call::new(arguments))?.try_into().ok();
-    results.with_context(|| format!("internal error: {name} does not have {RESULTS} results"))
+    /// Runs it from another operator, given every argument of its schema.
+    pub fn call<const RESULTS: usize>(
+        &self,
+        arguments: Vec<(&str, Value)>,
+    ) -> Result<[Tensor; RESULTS]> {
+        let results = (self.run)(&Call::new(arguments))?.try_into().ok();
+        results.with_context(|| format!("internal error: {} has other results", self.name()))
+    }
 }
 
 pub enum Value<'a> {

@@ -4,6 +4,7 @@ mod abi;
 mod call;
 mod tensor;
 
-pub use abi::{current_stream, empty, fill};
-pub use call::{Call, Operator, Value, call_operator};
+pub(crate) use abi::export_operators;
+pub use abi::{OperatorInfo, Request, current_stream, empty, fill};
+pub use call::{Call, Operator, Value};
 pub use tensor::{TensorExt, ensure_on, number};

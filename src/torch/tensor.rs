@@ -55,12 +55,19 @@ pub trait TensorExt {
     fn packed_copy(&self) -> Result<Tensor>;
     /// The memory of a contiguous CPU tensor. `T` need not be the dtype.
     fn as_slice<T: Pod>(&self) -> Result<&[T]>;
-    /// As `as_slice`. The operator must have checked that no other tensor it reads overlaps this one.
+    /// As `as_slice`, for a tensor whose memory no other handle reaches, such as a new one.
     fn as_mut_slice<T: Pod>(&mut self) -> Result<&mut [T]>;
-    /// As `as_mut_slice`, for some of the elements. Other views may cover the others meanwhile.
-    fn as_mut_range<T: Pod>(&mut self, elements: Range<usize>) -> Result<&mut [T]>;
-    /// A range of the bytes of a contiguous CPU tensor, for threads to share. The same proviso holds.
-    fn atomics<A: Atomic>(&self, bytes: Range<usize>) -> Result<&[A]>;
+    /// Some elements of a contiguous CPU tensor that is written in place.
+    ///
+    /// # Safety
+    /// Nothing else may read or write those elements while the slice lives.
+    #[expect(clippy::mut_from_ref)]
+    unsafe fn in_place<T: Pod>(&self, elements: Range<usize>) -> Result<&mut [T]>;
+    /// A range of the bytes of a contiguous CPU tensor, for threads to share.
+    ///
+    /// # Safety
+    /// No plain slice of those bytes may be in use while they are written.
+    unsafe fn atomics<A: Atomic>(&self, bytes: Range<usize>) -> Result<&[A]>;
 }
 
 impl TensorExt for Tensor {
@@ -129,18 +136,18 @@ impl TensorExt for Tensor {
         let Some(bytes) = host_bytes(self)? else {
             return Ok(&mut []);
         };
-        // SAFETY: as in `as_slice`; the handle is borrowed uniquely, and operators write only to
-        // tensors that they allocated or have checked for overlap.
+        ensure!(Description::of(self).is_unique, "internal error: the tensor's memory is shared");
+        // SAFETY: as in `as_slice`; this is the memory's only handle, and it is borrowed uniquely.
         bytemuck::try_cast_slice_mut(unsafe { &mut *bytes }).map_err(cast_error)
     }
 
-    fn as_mut_range<T: Pod>(&mut self, elements: Range<usize>) -> Result<&mut [T]> {
+    unsafe fn in_place<T: Pod>(&self, elements: Range<usize>) -> Result<&mut [T]> {
         let part = host_part(self, elements.start * size_of::<T>()..elements.end * size_of::<T>())?;
-        // SAFETY: as in `as_mut_slice`, for a part that is aligned and within the tensor.
+        // SAFETY: the part is aligned and within the tensor, and the caller has it to itself.
         Ok(unsafe { &mut *part })
     }
 
-    fn atomics<A: Atomic>(&self, bytes: Range<usize>) -> Result<&[A]> {
+    unsafe fn atomics<A: Atomic>(&self, bytes: Range<usize>) -> Result<&[A]> {
         let part = host_part(self, bytes)?;
         // SAFETY: the part is aligned and within the tensor, and any bytes are a valid `Atomic`.
         Ok(unsafe { &*part })

@@ -12,7 +12,7 @@ use tch::{Device, Kind, Tensor};
 use super::reduce::{Job, MEAN};
 use crate::cpu::Workers;
 use crate::cuda::{DevicePtr, Grid, Program, Stream};
-use crate::cuda::{kernel_files, kernel_struct, shared_constants};
+use crate::cuda::{kernel_struct, kernels, shared_constants};
 use crate::torch::{TensorExt, empty};
 
 /// Each channel costs two passes and 20 bytes a voxel. With more of them, one sort is cheaper.
@@ -102,9 +102,9 @@ pub fn sum(job: &Job, result: &mut Tensor) -> Result<()> {
     };
     let each_run = Grid::covering(job.points.div_ceil(RUN as usize), THREADS);
     kernels.stream.zero(start, length)?;
-    kernels.launch("find_scales", each_run, sums)?;
-    kernels.launch_early("add_terms", each_run, sums)?;
-    kernels.launch_early("write_sums", Grid::covering(totals, THREADS), sums)
+    kernels.launch(find_scales, each_run, sums)?;
+    kernels.launch_early(add_terms, each_run, sums)?;
+    kernels.launch_early(write_sums, Grid::covering(totals, THREADS), sums)
 }
 
 /// Each thread reads all of `inverse` and sums its own share of the voxels.
@@ -173,10 +173,15 @@ kernel_struct! {
     }
 }
 
+kernels! {
+    find_scales(Sums);
+    add_terms(Sums);
+    write_sums(Sums);
+}
+
 pub static PROGRAM: Program = Program {
-    name: "voxelize_fixed_point",
+    file: "voxelize/fixed_point.cu",
     settings: &["CHANNELS"],
     samples: &[&[1], &[MAX_CHANNELS as u32]],
-    declarations: || constants() + &Sums::declaration(),
-    files: kernel_files!["voxelize/fixed_point.cu"],
+    declares: &[constants, kernels],
 };

@@ -15,7 +15,7 @@ use super::fixed_point;
 use crate::bucket_sort::{self, cuda::Sort, cuda::SortKeys};
 use crate::cpu::{Workers, prefetch};
 use crate::cuda::{DevicePtr, Grid, Program, Stream};
-use crate::cuda::{kernel_files, kernel_struct, shared_constants};
+use crate::cuda::{kernel_struct, kernels, shared_constants};
 use crate::points::MAX_POINTS;
 use crate::torch::{Call, TensorExt, empty, ensure_on};
 
@@ -230,12 +230,17 @@ kernel_struct! {
     }
 }
 
+kernels! {
+    sort_keys(Reduce);
+    reduce_groups(Reduce);
+    reduce_voxels(Reduce);
+}
+
 pub static PROGRAM: Program = Program {
-    name: "voxelize_reduce",
+    file: "voxelize/reduce.cu",
     settings: &["FEATURE", "REDUCTION"],
     samples: &[&[0, MEAN], &[1, MAX], &[2, SUM], &[2, FIRST]],
-    declarations: || constants() + &bucket_sort::cuda::declarations() + &Reduce::declaration(),
-    files: kernel_files!["bucket_sort/keys.cuh", "voxelize/reduce.cu"],
+    declares: &[constants, kernels],
 };
 
 fn on_gpu(job: &Job, variant: u32, result: &Tensor) -> Result<()> {
@@ -261,9 +266,9 @@ fn on_gpu(job: &Job, variant: u32, result: &Tensor) -> Result<()> {
         groups: groups as u32,
     };
     sort.clear()?;
-    kernels.launch("sort_keys", sort.keys_grid(), arguments)?;
+    kernels.launch(sort_keys, sort.keys_grid(), arguments)?;
     sort.run(ids)?;
     sort.write_starts(arguments.starts)?;
-    kernels.launch("reduce_groups", Grid::covering(groups * channels, THREADS), arguments)?;
-    kernels.launch("reduce_voxels", Grid::covering(voxels * channels, THREADS), arguments)
+    kernels.launch(reduce_groups, Grid::covering(groups * channels, THREADS), arguments)?;
+    kernels.launch(reduce_voxels, Grid::covering(voxels * channels, THREADS), arguments)
 }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 use tch::{Device, Tensor};
 
-use super::{THREADS, indices, kernels};
+use super::{THREADS, gather_rows, indices, load};
 use crate::cpu::{Workers, ensure_room, prefer_huge_pages, prefetch};
 use crate::cuda::{DevicePtr, Grid, kernel_struct};
 use crate::torch::{Call, Operator, TensorExt, Value, fill};
@@ -108,7 +108,7 @@ impl Gather {
             unit_bytes: unit_bytes as u32,
             zero_missing: self.zero_missing,
         };
-        kernels(values.device())?.launch("gather_rows", Grid::covering(unit_count, THREADS), job)
+        load(values.device())?.launch(gather_rows, Grid::covering(unit_count, THREADS), job)
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use anyhow::{Result, ensure};
 use tch::{Device, Kind, Tensor};
 
-use super::{THREADS, indices, kernels};
+use super::{THREADS, count_refused, indices, load};
 use crate::cpu::Workers;
 use crate::cuda::{DevicePtr, Grid, Stream, kernel_struct, shared_constants};
 use crate::hashmap::layout::{FREE_COUNT, HEADER_WORDS, HIGH_WATER, REFUSALS};
@@ -48,7 +48,8 @@ fn rows_needed_on_cpu(map: &Map, keys: &Keys, indices: &[i32]) -> Result<Tensor>
     if refused > 0 {
         let slots = empty(&[2 * refused], Kind::Int, Device::Cpu)?.f_zero_()?;
         let set = PositionSet {
-            slots: slots.atomics(0..slots.addresses().len())?,
+            // SAFETY: the tensor is new, and this is its only view.
+            slots: unsafe { slots.atomics(0..slots.addresses().len()) }?,
             pieces: keys.tensor.as_slice()?,
             key_pieces: map.layout.format.bytes() / 2,
         };
@@ -58,7 +59,8 @@ fn rows_needed_on_cpu(map: &Map, keys: &Keys, indices: &[i32]) -> Result<Tensor>
             distinct.fetch_add(added.count() as u32, Relaxed);
         });
     }
-    let header: &[AtomicU32] = map.table.atomics(0..4 * HEADER_WORDS)?;
+    // SAFETY: the header is viewed only as atomics.
+    let header: &[AtomicU32] = unsafe { map.table.atomics(0..4 * HEADER_WORDS) }?;
     let word = |index: usize| header[index].load(Relaxed);
     header[REFUSALS].store(word(REFUSALS).saturating_sub(u32::from(refused > 0)), Relaxed);
     let size = word(HIGH_WATER).wrapping_sub(word(FREE_COUNT));
@@ -100,7 +102,7 @@ impl PositionSet<'_> {
 }
 
 fn rows_needed_on_cuda(map: &Map, keys: &Keys, indices: &Tensor) -> Result<Tensor> {
-    let kernels = kernels(map.device)?;
+    let kernels = load(map.device)?;
     // The result, the count of distinct keys, then the slots.
     let scratch = empty(&[2 + 2 * keys.count], Kind::Int, map.device)?;
     let words = DevicePtr::<u32>::of(&scratch);
@@ -116,7 +118,7 @@ fn rows_needed_on_cuda(map: &Map, keys: &Keys, indices: &Tensor) -> Result<Tenso
         count: keys.count as u32,
         key_pieces: map.layout.format.bytes() as u32 / 2,
     };
-    kernels.launch("count_refused", Grid::covering(keys.count.max(1), THREADS), job)?;
+    kernels.launch(count_refused, Grid::covering(keys.count.max(1), THREADS), job)?;
     Ok(scratch.f_select(0, 0)?)
 }
 

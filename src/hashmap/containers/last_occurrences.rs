@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use tch::{Device, Kind, Tensor};
 
-use super::{THREADS, indices, kernels};
+use super::{THREADS, indices, load, mark_latest, raise_latest, reset_latest};
 use crate::cuda::{DevicePtr, Grid, kernel_struct};
 use crate::hashmap::layout::MAX_CAPACITY;
 use crate::torch::{Call, Operator, TensorExt, empty};
@@ -51,7 +51,7 @@ fn mark_on_cpu(rows: &[u32], capacity: usize, last: &mut [u8]) -> Result<()> {
 }
 
 fn mark_on_cuda(indices: &Tensor, capacity: usize, last: &Tensor) -> Result<()> {
-    let kernels = kernels(last.device())?;
+    let kernels = load(last.device())?;
     let scratch = empty(&[1 + capacity], Kind::Int, last.device())?;
     let refused = DevicePtr::<u32>::of(&scratch);
     kernels.stream.zero(refused, 1)?;
@@ -63,9 +63,9 @@ fn mark_on_cuda(indices: &Tensor, capacity: usize, last: &Tensor) -> Result<()> 
         count: indices.numel() as u32,
         capacity: capacity as u32,
     };
-    ["reset_latest", "raise_latest", "mark_latest"]
-        .into_iter()
-        .try_for_each(|name| kernels.launch(name, Grid::covering(indices.numel(), THREADS), job))
+    [reset_latest, raise_latest, mark_latest].into_iter().try_for_each(|kernel| {
+        kernels.launch(kernel, Grid::covering(indices.numel(), THREADS), job)
+    })
 }
 
 kernel_struct! {

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use tch::{Device, Tensor};
 
 use super::layout;
-use crate::cuda::{Kernels, Program, Stream, kernel_files, shared_constants};
+use crate::cuda::{Kernels, Program, Stream, kernels, shared_constants};
 use crate::torch::{Call, Operator, TensorExt, ensure_on};
 
 pub const OPERATORS: &[Operator] = &[
@@ -26,25 +26,22 @@ shared_constants! {
     const THREADS: u32 = 256;
 }
 
-pub const PROGRAM: Program = Program {
-    name: "hashmap_containers",
+kernels! {
+    gather_rows(gather::GatherRows);
+    count_refused(growth::CountRefused);
+    reset_latest(last_occurrences::Occurrences);
+    raise_latest(last_occurrences::Occurrences);
+    mark_latest(last_occurrences::Occurrences);
+}
+
+pub static PROGRAM: Program = Program {
+    file: "hashmap/containers.cu",
     settings: &[],
     samples: &[&[]],
-    declarations: || {
-        [
-            constants(),
-            layout::constants(),
-            growth::constants(),
-            gather::GatherRows::declaration(),
-            growth::CountRefused::declaration(),
-            last_occurrences::Occurrences::declaration(),
-        ]
-        .concat()
-    },
-    files: kernel_files!["hashmap/containers.cu"],
+    declares: &[constants, layout::constants, growth::constants, kernels],
 };
 
-fn kernels(device: Device) -> Result<Kernels> {
+fn load(device: Device) -> Result<Kernels> {
     Stream::current(device)?.load(&PROGRAM, &[])
 }
 

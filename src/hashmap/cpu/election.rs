@@ -26,11 +26,13 @@ pub struct Bids<'a> {
 
 impl<'a> Election<'a> {
     pub fn new(scratch: &'a Scratch) -> Result<Self> {
-        let ranks: &[AtomicU32] = scratch.tensor.atomics(bytes(&scratch.ranks))?;
+        // SAFETY: this section of the scratch is viewed only as atomics.
+        let ranks: &[AtomicU32] = unsafe { scratch.tensor.atomics(bytes(&scratch.ranks)) }?;
         ranks.iter().for_each(|word| word.store(0, Relaxed));
         Ok(Self {
             ranks: ranks.as_chunks().0,
-            links: scratch.tensor.atomics(bytes(&scratch.links))?,
+            // SAFETY: as above.
+            links: unsafe { scratch.tensor.atomics(bytes(&scratch.links)) }?,
         })
     }
 

@@ -130,10 +130,12 @@ pub struct Flat<'a, const WORDS: usize> {
 
 impl<'a, const WORDS: usize> Flat<'a, WORDS> {
     pub fn new(map: &Map<'a>, high_water: u32) -> Result<Self> {
-        let words: &[AtomicU64] = map.table.atomics(bytes(&map.layout.slots))?;
+        // SAFETY: while the table is shared by threads, it is viewed only as atomics.
+        let words: &[AtomicU64] = unsafe { map.table.atomics(bytes(&map.layout.slots)) }?;
         Ok(Self {
             buckets: words.as_chunks::<WORDS>().0.as_chunks().0,
-            passes: map.table.atomics(bytes(&map.layout.extra))?,
+            // SAFETY: as above.
+            passes: unsafe { map.table.atomics(bytes(&map.layout.extra)) }?,
             capacity: map.layout.capacity as u32,
             high_water,
             marks: Heap::new(map)?.marks,

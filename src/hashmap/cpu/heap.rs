@@ -20,7 +20,8 @@ pub struct Heap<'a> {
 
 impl<'a> Heap<'a> {
     pub fn new(map: &Map<'a>) -> Result<Self> {
-        let words: &[AtomicU32] = map.table.atomics(bytes(&map.layout.heap()))?;
+        // SAFETY: the header and the free rows are viewed only as atomics.
+        let words: &[AtomicU32] = unsafe { map.table.atomics(bytes(&map.layout.heap())) }?;
         let (header, free_rows) = words.split_at(HEADER_WORDS);
         let high_water = header[HIGH_WATER].load(Relaxed).min(free_rows.len() as u32);
         let free_count = header[FREE_COUNT].load(Relaxed).min(high_water);

@@ -34,7 +34,8 @@ pub fn rebuild(map: &Map, live: &Tensor, scratch: &Scratch) -> Result<()> {
         return in_order::rebuild(map, live);
     }
     let batch = Batch::new(map, map.key_buffer.as_slice()?)?;
-    let records: &[AtomicU32] = scratch.tensor.atomics(bytes(&scratch.links))?;
+    // SAFETY: this section of the scratch is viewed only as atomics.
+    let records: &[AtomicU32] = unsafe { scratch.tensor.atomics(bytes(&scratch.links)) }?;
     let used = &records[..live.len()];
     let workers = workers_for(used.len())?;
     let blocks = || used.chunks(BLOCK).zip(block_starts());

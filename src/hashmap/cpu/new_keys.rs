@@ -20,8 +20,9 @@ pub fn store_keys(
     firsts: &[AtomicU32],
     workers: &Workers,
 ) -> Result<()> {
-    let mut key_buffer = map.key_buffer.shallow_clone();
-    let (key_buffer, keys) = (key_buffer.as_mut_slice::<u8>()?, keys.tensor.as_slice::<u8>()?);
+    // SAFETY: the call holds the map's lock to write, and has finished comparing keys.
+    let key_buffer = unsafe { map.key_buffer.in_place::<u8>(0..map.key_buffer.addresses().len()) }?;
+    let keys = keys.tensor.as_slice::<u8>()?;
     let key_bytes = map.layout.format.bytes();
     let keys_from = |first: &AtomicU32, count: usize| {
         &keys[first.load(Relaxed) as usize * key_bytes..][..count * key_bytes]

@@ -35,9 +35,11 @@ fn fingerprint(digest: &Digest) -> u32 {
 impl<'a> Slab<'a> {
     pub fn new(map: &Map<'a>, batch_length: usize) -> Result<Self> {
         let layout = &map.layout;
-        let bitmaps = map.table.atomics(bytes(&layout.extra))?;
+        // SAFETY: while the table is shared by threads, it is viewed only as atomics.
+        let bitmaps = unsafe { map.table.atomics(bytes(&layout.extra)) }?;
         Ok(Self {
-            slabs: map.table.atomics::<AtomicU32>(bytes(&layout.slots))?.as_chunks().0,
+            // SAFETY: as above.
+            slabs: unsafe { map.table.atomics::<AtomicU32>(bytes(&layout.slots)) }?.as_chunks().0,
             pool: Pool::new(bitmaps, layout.bucket_count, layout.pool_size),
             row_mask: low_mask(layout.capacity),
             position_mask: low_mask(batch_length),

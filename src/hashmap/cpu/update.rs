@@ -55,9 +55,10 @@ pub fn erase(map: &Map, keys: &Keys, scratch: &Scratch, erased: &mut Tensor) -> 
     }
     let update = Update::new(map, keys, scratch)?;
     // The two sections follow each other, and the CPU interleaves them.
-    let mut sections =
-        scratch.tensor.f_narrow(0, scratch.records.start as i64, 2 * keys.count as i64)?;
-    let (records, mask) = (sections.as_mut_slice()?, erased.as_mut_slice()?);
+    let sections = scratch.records.start..scratch.records.start + 2 * keys.count;
+    // SAFETY: an erase has no other view of these sections.
+    let records = unsafe { scratch.tensor.in_place(sections) }?;
+    let mask = erased.as_mut_slice()?;
     with_slots!(map, keys.count, update.heap.high_water, |slots| {
         update.mark(slots, records, mask);
         update.heap.give_back(update.election.rank());
@@ -71,7 +72,8 @@ pub fn erase(map: &Map, keys: &Keys, scratch: &Scratch, erased: &mut Tensor) -> 
 
 impl<'a> Update<'a> {
     fn new(map: &Map<'a>, keys: &'a Keys, scratch: &'a Scratch) -> Result<Self> {
-        let progress = scratch.tensor.atomics(bytes(&scratch.progress))?;
+        // SAFETY: this section of the scratch is viewed only as atomics.
+        let progress = unsafe { scratch.tensor.atomics(bytes(&scratch.progress)) }?;
         Ok(Self {
             workers: workers_for(keys.count)?,
             batch: Batch::new(map, keys.tensor.as_slice()?)?.with_progress(progress),

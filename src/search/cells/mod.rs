@@ -15,7 +15,7 @@ use self::runs::HostCells;
 use super::records::{self, Records};
 use super::{Ball, Source, cpu, cuda};
 use crate::bucket_sort::{self, cuda::Sort, cuda::SortKeys};
-use crate::cuda::{DevicePtr, Program, Stream, kernel_files, kernel_struct};
+use crate::cuda::{DevicePtr, Program, Stream, kernel_struct, kernels};
 use crate::points::{Cloud, DeviceCloud, Real, with_real};
 use crate::torch::{TensorExt, empty, ensure_on};
 
@@ -91,7 +91,7 @@ impl<'a> Cells<'a> {
         let cells = self.device_cells(0.0);
         sort.clear()?;
         let keys = CellKeys { sort: sort.keys(), points: points.on_gpu(), cells };
-        kernels.launch("cell_keys", sort.keys_grid(), keys)?;
+        kernels.launch(cell_keys, sort.keys_grid(), keys)?;
         sort.run(DevicePtr::of(ids))?;
         sort.write_starts(cells.starts)
     }
@@ -170,7 +170,7 @@ impl Source for Cells<'_> {
 }
 
 kernel_struct! {
-    pub struct DeviceCells {
+    pub struct DeviceCells: layout::constants {
         layout: DevicePtr<Layout>,
         starts: DevicePtr<u32>,
         scale: Scale,
@@ -189,50 +189,26 @@ kernel_struct! {
     }
 }
 
-/// What a program needs before `search/cells.cuh`, beside the declarations of a search.
-pub fn declarations() -> String {
-    [layout::constants(), Scale::declaration(), Layout::declaration(), DeviceCells::declaration()]
-        .concat()
+kernels! {
+    cell_keys(CellKeys);
 }
 
 pub static BUILD_PROGRAM: Program = Program {
-    name: "cells_build",
+    file: "search/build.cu",
     settings: &["REAL_BITS"],
     samples: &[&[32], &[64]],
-    declarations: || {
-        let shared =
-            [bucket_sort::cuda::declarations(), DeviceCloud::declaration(), declarations()];
-        shared.concat() + &CellKeys::declaration()
-    },
-    files: kernel_files![
-        "points.cuh",
-        "bucket_sort/keys.cuh",
-        "search/cells.cuh",
-        "search/build.cu"
-    ],
+    declares: &[kernels],
 };
 
-/// A program that searches cells, with `$kernels` after what all of them share.
-macro_rules! cells_program {
-    ($name:literal, $kernels:tt) => {
-        Program {
-            name: $name,
-            settings: cuda::SETTINGS,
-            samples: cuda::SAMPLES,
-            declarations: || cuda::declarations() + &declarations(),
-            files: kernel_files![
-                "points.cuh",
-                "bucket_sort/keys.cuh",
-                "search/records.cuh",
-                "search/query.cuh",
-                "search/cells.cuh",
-                "search/cell_runs.cuh",
-                "search/visit.cuh",
-                $kernels,
-            ],
-        }
-    };
+/// A program that searches cells.
+const fn walking(file: &'static str) -> Program {
+    Program {
+        file,
+        settings: cuda::SETTINGS,
+        samples: cuda::SAMPLES,
+        declares: &[cuda::walks::<DeviceCells>],
+    }
 }
 
-pub static LISTS_PROGRAM: Program = cells_program!("cells_lists", "search/lists.cu");
-pub static NEAREST_PROGRAM: Program = cells_program!("cells_nearest", "search/nearest.cu");
+pub static LISTS_PROGRAM: Program = walking("search/cell_lists.cu");
+pub static NEAREST_PROGRAM: Program = walking("search/nearest.cu");

@@ -168,14 +168,13 @@ fn count_rows<T: Coordinate>(walk: &Walk<T>, lengths: &mut [u64], notes: &mut [u
 
 pub(super) fn fill<T: Coordinate>(
     search: &Search<impl Source>,
-    counted: &Counted,
+    counted: &mut Counted,
     listing: Listing,
     lists: &mut Lists,
 ) -> Result<()> {
     let (walk, splits) = (Walk::<T>::new(search)?, counted.row_splits.as_slice()?);
     let distances = Rows::new(&mut lists.distances)?;
-    let mut notes = counted.masks.shallow_clone();
-    let notes = notes.as_mut_slice()?;
+    let notes = counted.masks.as_mut_slice()?;
     if listing.index_kind == Kind::Int64 {
         fill_rows::<T, u64>(&walk, splits, notes, listing, Rows::new(&mut lists.index)?, distances);
     } else {

@@ -10,8 +10,9 @@ use tch::{Device, Kind, Tensor};
 
 use super::{Assigned, Voxels};
 use crate::bucket_sort::cpu::{CHUNK, workers};
+use crate::hashmap;
 use crate::points::{Cloud, Real, is_finite};
-use crate::torch::{TensorExt, Value, call_operator, empty};
+use crate::torch::{TensorExt, Value, empty};
 
 pub fn assign<T: Real>(points: &Cloud, voxel_size: [f64; 3]) -> Result<Assigned> {
     let (cloud, dims) = (points.on_cpu::<T>()?, points.dims);
@@ -75,7 +76,7 @@ fn number_keys(keys: &Tensor) -> Result<[Tensor; 2]> {
         ("key_dim", Value::Int(keys.shape()[1])),
         ("backend", Value::Str(b"flat")),
     ];
-    let [table, key_buffer] = call_operator("hashmap_create", arguments)?;
+    let [table, key_buffer] = hashmap::CREATE.call(arguments)?;
     let arguments = vec![
         ("table", Value::Tensor(table)),
         ("key_buffer", tensor(&key_buffer)),
@@ -83,6 +84,6 @@ fn number_keys(keys: &Tensor) -> Result<[Tensor; 2]> {
         ("value_buffer", Value::None),
         ("values", Value::None),
     ];
-    let [rows, _] = call_operator("hashmap_insert", arguments)?;
+    let [rows, _] = hashmap::INSERT.call(arguments)?;
     Ok([rows, key_buffer])
 }

@@ -8,7 +8,7 @@ use tch::Kind;
 
 use super::{Assigned, Voxels};
 use crate::cuda::{DevicePtr, Grid, Program, Stream};
-use crate::cuda::{kernel_files, kernel_struct, shared_constants};
+use crate::cuda::{kernel_struct, kernels, shared_constants};
 use crate::points::{Cloud, DeviceCloud};
 use crate::ranking::Ranking;
 use crate::torch::empty;
@@ -43,15 +43,17 @@ kernel_struct! {
     }
 }
 
+kernels! {
+    elect_firsts(Assign);
+    rank_firsts(Assign);
+    write_voxels(Assign);
+}
+
 pub static PROGRAM: Program = Program {
-    name: "voxelize_assign",
+    file: "voxelize/assign.cu",
     settings: &["REAL_BITS"],
     samples: &[&[32], &[64]],
-    declarations: || {
-        [constants(), DeviceCloud::declaration(), Ranking::declarations(), Assign::declaration()]
-            .concat()
-    },
-    files: kernel_files!["points.cuh", "queue.cuh", "ranking.cuh", "voxelize/assign.cu"],
+    declares: &[constants, kernels],
 };
 
 pub(super) fn assign(points: &Cloud, voxel_size: [f64; 3]) -> Result<Assigned> {
@@ -78,8 +80,8 @@ pub(super) fn assign(points: &Cloud, voxel_size: [f64; 3]) -> Result<Assigned> {
     };
     kernels.stream.zero(words, length)?;
     let tiles = points.count.div_ceil((ROUNDS * THREADS) as usize);
-    kernels.launch("elect_firsts", Grid { blocks: tiles, threads: THREADS }, job)?;
-    kernels.launch_early("rank_firsts", job.firsts.grid(), job)?;
+    kernels.launch(elect_firsts, Grid { blocks: tiles, threads: THREADS }, job)?;
+    kernels.launch_early(rank_firsts, job.firsts.grid(), job)?;
 
     let report = scratch.f_int64_value(&[0])?;
     let Ok(count) = usize::try_from(report) else {
@@ -92,6 +94,6 @@ pub(super) fn assign(points: &Cloud, voxel_size: [f64; 3]) -> Result<Assigned> {
         counts: DevicePtr::of(&voxels.counts),
         ..job
     };
-    kernels.launch("write_voxels", Grid::covering(points.count, THREADS), job)?;
+    kernels.launch(write_voxels, Grid::covering(points.count, THREADS), job)?;
     Ok(Assigned::Voxels(voxels))
 }

@@ -45,14 +45,16 @@ pub fn insert(
     indices: &mut Tensor,
     inserted: &mut Tensor,
 ) -> Result<()> {
-    let (mut table, layout, heap) = (map.table.shallow_clone(), &map.layout, Heap::new(map)?);
-    let links = scratch.tensor.atomics(bytes(&scratch.links))?;
+    let (layout, heap) = (&map.layout, Heap::new(map)?);
+    // SAFETY: this section of the scratch is viewed only as atomics.
+    let links = unsafe { scratch.tensor.atomics(bytes(&scratch.links)) }?;
     let firsts = &links[..keys.count.min(heap.room() as usize)];
     let batch = Batch::new(map, keys.tensor.as_slice()?)?;
     let workers = workers_for(keys.count)?;
     let mut insert = Insert {
         layout,
-        slots: table.as_mut_range(layout.slots.start..layout.length)?,
+        // SAFETY: the call holds the map's lock to write, and this is its only view of the slots.
+        slots: unsafe { map.table.in_place(layout.slots.start..layout.length) }?,
         heap: &heap,
         batch: batch.with_unstored_rows(heap.high_water, firsts),
         rows: indices.as_mut_slice()?,

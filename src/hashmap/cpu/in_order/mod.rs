@@ -30,8 +30,9 @@ pub fn suits(map: &Map, key_count: usize) -> bool {
 
 pub fn erase(map: &Map, keys: &Keys, erased: &mut Tensor) -> Result<()> {
     let (heap, batch) = (Heap::new(map)?, Batch::new(map, keys.tensor.as_slice()?)?);
-    let (mut table, mut count) = (map.table.shallow_clone(), 0);
-    let slots = table.as_mut_range(map.layout.slots.start..map.layout.length)?;
+    let mut count = 0;
+    // SAFETY: the call holds the map's lock to write, and this is its only view of the slots.
+    let slots = unsafe { map.table.in_place(map.layout.slots.start..map.layout.length) }?;
     let erased = erased.as_mut_slice::<u8>()?;
     with_plain!(&mut *slots, &map.layout, 0, |mut plain| {
         for (mask, start) in erased.chunks_mut(BLOCK).zip(block_starts()) {
@@ -58,9 +59,9 @@ pub fn erase(map: &Map, keys: &Keys, erased: &mut Tensor) -> Result<()> {
 
 /// Fills empty slots from the rows of the key buffer that are `live`.
 pub fn rebuild(map: &Map, live: &[u8]) -> Result<()> {
-    let (batch, mut table) =
-        (Batch::new(map, map.key_buffer.as_slice()?)?, map.table.shallow_clone());
-    let slots = table.as_mut_range(map.layout.slots.start..map.layout.length)?;
+    let batch = Batch::new(map, map.key_buffer.as_slice()?)?;
+    // SAFETY: the call holds the map's lock to write, and this is its only view of the slots.
+    let slots = unsafe { map.table.in_place(map.layout.slots.start..map.layout.length) }?;
     with_plain!(&mut *slots, &map.layout, 0, |mut plain| {
         for (live, start) in live.chunks(BLOCK).zip(block_starts()) {
             batch.probe(

@@ -1,0 +1,2 @@
+#include "search/cell_runs.cuh"
+#include "search/lists.cu"

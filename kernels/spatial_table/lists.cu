@@ -1,0 +1,2 @@
+#include "spatial_table/runs.cuh"
+#include "search/lists.cu"
