@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._arguments import checked_arguments
 from .search import NearestNeighbors, Neighbors, list_distances, needs_gradient, padded_distances
 
 
@@ -58,6 +59,7 @@ class HashGrid(torch.nn.Module):
         self._storage = torch.jit.annotate(dict[str, Tensor], {})
 
     @torch.jit.export
+    @checked_arguments
     def reserve(self, num_points: int) -> None:
         """Makes room for ``num_points``, so that builds of up to that many use the same memory.
 
@@ -68,9 +70,10 @@ class HashGrid(torch.nn.Module):
             raise ValueError(f"num_points must be from 0 to {1 << 30}, got {num_points}")
         if num_points > max(self._capacity, self._points.shape[0]):
             self._storage.clear()
-        self._capacity = max(self._capacity, num_points)
+        self._capacity = max(self._capacity, int(num_points))
 
     @torch.jit.export
+    @checked_arguments
     def build(self, points: Tensor, cell_width: float, batch: Tensor | None = None) -> None:
         """Replaces the grid's content with a snapshot of ``points``.
 
@@ -115,6 +118,7 @@ class HashGrid(torch.nn.Module):
         return storage.as_strided(values.shape, strides).copy_(values)
 
     @torch.jit.export
+    @checked_arguments
     def search(
         self,
         radius: float,
@@ -141,6 +145,7 @@ class HashGrid(torch.nn.Module):
         return Neighbors(index, row_splits, distances)
 
     @torch.jit.export
+    @checked_arguments
     def knn(
         self,
         radius: float,
@@ -250,7 +255,7 @@ class HashGrid(torch.nn.Module):
     ) -> None:
         _, _, points, batch, cell_width, _ = self.__getstate__()
         destination[prefix + "points"] = points
-        destination[prefix + "cell_width"] = torch.tensor(cell_width, dtype=torch.float64)
+        destination[prefix + "cell_width"] = torch.tensor(cell_width, dtype=torch.float64, device="cpu")
         if batch is not None:
             destination[prefix + "batch"] = batch
 

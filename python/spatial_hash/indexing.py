@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from ._arguments import checked_arguments
 from .containers.rows import read_rows
 
 
+@checked_arguments
 def gather(values: Tensor, index: Tensor, fill: int | float = 0) -> Tensor:
     """``values[index]``, with ``fill`` wherever ``index`` is -1.
 

@@ -1,10 +1,11 @@
 """Neighbour lists in periodic boxes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ._arguments import checked_arguments
 from ._derivatives import is_tracked
 
 
@@ -26,11 +27,12 @@ class NeighborList(NamedTuple):
     count: Tensor  # type: ignore[assignment]
 
 
+@checked_arguments
 def neighbor_list(
     positions: Tensor,
     cutoff: float,
     cell: Tensor | None = None,
-    pbc: bool | list[bool] | tuple[bool, bool, bool] | Tensor = True,
+    pbc: bool | int | list[bool] | tuple[bool, bool, bool] | Tensor = True,
     batch: Tensor | None = None,
     half: bool = False,
     max_pairs: int | None = None,
@@ -86,15 +88,24 @@ def _zeros_with_gradient(positions: Tensor) -> Tensor:
 
 
 def _flags(
-    pbc: bool | list[bool] | tuple[bool, bool, bool] | Tensor,
+    pbc: bool | int | list[bool] | tuple[bool, bool, bool] | Tensor,
 ) -> tuple[list[int], Tensor | None]:
     if isinstance(pbc, Tensor):
         return [1], pbc
     if isinstance(pbc, bool):
         return [int(pbc)], None
+    if isinstance(pbc, int):
+        return [pbc], None
     if not torch.jit.is_scripting():
-        return [int(flag) for flag in pbc], None
+        return _listed_flags(pbc)
     # TorchScript takes the members of a union one at a time.
     if torch.jit.isinstance(pbc, list[bool]):
         return [int(flag) for flag in pbc], None
     return [int(pbc[0]), int(pbc[1]), int(pbc[2])], None
+
+
+def _listed_flags(pbc: Any) -> tuple[list[int], Tensor | None]:
+    """Takes NumPy's flags and arrays too."""
+    if getattr(pbc, "ndim", 1) == 0:
+        return [int(pbc)], None
+    return [int(flag) for flag in pbc], None

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ._arguments import checked_arguments
 from ._derivatives import is_tracked
 from .indexing import gather
 
@@ -33,6 +34,7 @@ class NearestNeighbors(NamedTuple):
     truncated: Tensor
 
 
+@checked_arguments
 def radius_search(
     points: Tensor,
     radius: float,
@@ -83,6 +85,7 @@ def radius_search(
     return Neighbors(index, row_splits, distances)
 
 
+@checked_arguments
 def radius_knn(
     points: Tensor,
     radius: float,
@@ -130,6 +133,7 @@ def radius_knn(
     return NearestNeighbors(index, counts, distances, truncated)
 
 
+@checked_arguments
 def edge_index(neighbors: Neighbors) -> Tensor:
     """The pairs that :func:`radius_search` found, as int64 ``[2, E]``.
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ._arguments import checked_arguments
 from ._derivatives import is_tracked
 from .indexing import gather
 
@@ -27,6 +28,7 @@ class Voxels(NamedTuple):
     features: Tensor
 
 
+@checked_arguments
 def voxelize(
     points: Tensor,
     voxel_size: int | float | list[float] | list[int] | tuple[float, float, float] | Tensor,

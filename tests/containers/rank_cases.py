@@ -128,7 +128,7 @@ def bad_input_on_one_rank_raises_on_all(ranks):
     faults = [
         (lambda: sharded.insert(new.float(), values_of(new)), "keys must be int32"),
         (lambda: sharded.insert(new, values_of(old)), r"values\[0\] must have shape"),
-        (lambda: sharded.insert(None, None), "NoneType"),
+        (lambda: sharded.insert(None, None), "keys must be a torch.Tensor, got None"),
     ]
     if ranks.count > 1:
         faults.append((lambda: sharded.erase(old), "every rank must make the same call"))

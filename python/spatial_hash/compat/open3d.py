@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._arguments import checked_arguments
+
 
 class HashTable(NamedTuple):
     """Open3D's spatial hash table. It serves only the points and radius it was built for."""
@@ -25,6 +27,7 @@ class SearchResult(NamedTuple):
     neighbors_distance: Tensor
 
 
+@checked_arguments
 def build_spatial_hash_table(
     points: Tensor,
     radius: float,
@@ -43,6 +46,7 @@ def build_spatial_hash_table(
     return HashTable(index, cell_splits, splits)
 
 
+@checked_arguments
 def fixed_radius_search(
     points: Tensor,
     queries: Tensor,
@@ -97,6 +101,7 @@ class FixedRadiusSearch(torch.nn.Module):
         self.max_hash_table_size = max_hash_table_size
         self.index_dtype = index_dtype
 
+    @checked_arguments
     def forward(
         self,
         points: Tensor,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._arguments import checked_arguments
 from .._derivatives import is_tracked
 from ..indexing import gather
 
@@ -23,6 +24,7 @@ class KNN(NamedTuple):
     knn: Tensor | None
 
 
+@checked_arguments
 def ball_query(
     p1: Tensor,
     p2: Tensor,

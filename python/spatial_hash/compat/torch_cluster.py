@@ -3,14 +3,17 @@
 import torch
 from torch import Tensor
 
+from .._arguments import checked_arguments
 
+
+@checked_arguments
 def radius(
     x: Tensor,
     y: Tensor,
     r: float,
     batch_x: Tensor | None = None,
     batch_y: Tensor | None = None,
-    max_num_neighbors: int = 32,
+    max_num_neighbors: int | None = 32,
     num_workers: int = 1,
     batch_size: int | None = None,
     ignore_same_index: bool = False,
@@ -20,9 +23,10 @@ def radius(
     Args:
         x: the points, ``[N, F]`` or ``[N]``.
         y: the queries, ``[M, F]`` or ``[M]``, in the dtype of ``x``.
-        batch_x: each point's example, in any order.
+        batch_x: each point's example, in any order. Floats are rounded down.
         batch_y: each query's example. With more than one example, give both.
         max_num_neighbors: each query keeps at most this many, those with the lowest indices.
+            ``None`` keeps all.
         num_workers: unused. The CPU follows ``torch.get_num_threads()``.
         batch_size: the number of examples. If it is 1, the batch vectors are ignored.
         ignore_same_index: skips ``x[i]`` for query ``i``.
@@ -36,6 +40,7 @@ def radius(
         raise TypeError(f"y must have the dtype of x, {x.dtype}, got {y.dtype}")
     if batch_size is not None and batch_size == 1:
         batch_x, batch_y = None, None
+    batch_x, batch_y = _examples(batch_x), _examples(batch_y)
     # As in the original, a missing vector means example 0, and is allowed if there is no other.
     if batch_x is not None and batch_y is None:
         assert not bool(batch_x.any()), "batch_y must be given with several examples, got None"
@@ -44,17 +49,18 @@ def radius(
         assert not bool(batch_y.any()), "batch_x must be given with several examples, got None"
         batch_y = None
     pairs: Tensor = torch.ops.spatial_hash._first_within(
-        _rows(x), _rows(y), r, False, max_num_neighbors, batch_x, batch_y, ignore_same_index
+        _rows(x), _rows(y), r, False, _cap(max_num_neighbors), batch_x, batch_y, ignore_same_index
     )
     return pairs
 
 
+@checked_arguments
 def radius_graph(
     x: Tensor,
     r: float,
     batch: Tensor | None = None,
     loop: bool = False,
-    max_num_neighbors: int = 32,
+    max_num_neighbors: int | None = 32,
     flow: str = "source_to_target",
     num_workers: int = 1,
     batch_size: int | None = None,
@@ -76,9 +82,22 @@ def radius_graph(
     if batch_size is not None and batch_size == 1:
         batch = None
     pairs: Tensor = torch.ops.spatial_hash._first_within(
-        _rows(x), None, r, False, max_num_neighbors, batch, None, not loop
+        _rows(x), None, r, False, _cap(max_num_neighbors), _examples(batch), None, not loop
     )
     return pairs.flip(0) if flow == "source_to_target" else pairs
+
+
+def _cap(max_num_neighbors: int | None) -> int:
+    return 1 << 30 if max_num_neighbors is None else max_num_neighbors
+
+
+def _examples(batch: Tensor | None) -> Tensor | None:
+    """The original buckets a vector of any dtype between the whole numbers."""
+    if batch is None:
+        return None
+    if batch.is_floating_point():
+        return batch.floor().long()
+    return batch.long() if batch.dtype == torch.bool else batch
 
 
 def _rows(points: Tensor) -> Tensor:

@@ -1,46 +1,44 @@
-"""Decorators that make a container's method atomic between Python threads.
+"""Decorators that make a method atomic between Python threads.
 
-TorchScript compiles the undecorated source, but looks its global names up in this module. So a
-decorated method that is scripted may use only `self`, `torch` and `Tensor`.
+Both also do what `checked_arguments` does.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
-from torch import Tensor as Tensor
 from torch.compiler import is_dynamo_compiling
 
-Method = TypeVar("Method", bound=Callable[..., Any])
+from .._arguments import Function, for_compiler, in_place_of, name_wrong_type
 
 
-def atomic(method: Method) -> Method:
-    """Holds the container's lock, except in code that `torch.compile` traces."""
-
-    def locked(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        if is_dynamo_compiling():
-            return method(self, *arguments, **keywords)
-        with self._lock:
-            return method(self, *arguments, **keywords)
-
-    return _in_place_of(method, locked)
+def atomic(method: Function) -> Function:
+    """Holds the module's lock, except in code that `torch.compile` traces."""
+    return _locked(method, for_compiler(method))
 
 
-def uncompiled(method: Method) -> Method:
+def uncompiled(method: Function) -> Function:
     """As `atomic`, for a method that reads or changes host state: a compiled graph breaks at it."""
 
-    def locked(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        if is_dynamo_compiling():
-            # Not applied at import, because `disable` imports the whole compiler.
-            return torch.compiler.disable(locked)(self, *arguments, **keywords)
-        with self._lock:
-            return method(self, *arguments, **keywords)
+    def outside_graph(*arguments: Any, **keywords: Any) -> Any:
+        # Not applied at import, because `disable` imports the whole compiler.
+        return torch.compiler.disable(locked)(*arguments, **keywords)
 
-    return _in_place_of(method, locked)
+    outside_graph.__code__ = outside_graph.__code__.replace(co_name=method.__name__)
+    locked = _locked(method, outside_graph)
+    return locked
 
 
-def _in_place_of(method: Method, wrapper: Any) -> Method:
-    # The compiler limits recompiles per code object, so each method gets its own.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=method.__name__)
-    return cast(Method, functools.update_wrapper(wrapper, method))
+def _locked(method: Function, traced: Any) -> Function:
+    compiling, explain = is_dynamo_compiling, name_wrong_type
+
+    def wrapper(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        if compiling():
+            return traced(self, *arguments, **keywords)
+        try:
+            with self._lock:
+                return method(self, *arguments, **keywords)
+        except Exception as error:
+            explain(error, method, (self, *arguments), keywords)
+            raise
+
+    return in_place_of(method, wrapper)

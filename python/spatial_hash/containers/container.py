@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.jit import is_scripting
 
+from .._arguments import checked_arguments
 from .atomic import atomic, uncompiled
 from .key_index import KeyIndex, Registered, format_version
 from .rows import padded, padded_gradient
 from .stored_state import checked_state
 
 Shape = int | Sequence[int]
-Device = str | int | torch.device
+Device = str | int | torch.device | None
 Self = TypeVar("Self", bound="Container")
 
 
@@ -41,6 +42,7 @@ class Container(torch.nn.Module):
     _key_shape: list[int]
     key_index = Registered[KeyIndex]("_modules")
 
+    @checked_arguments
     def __init__(
         self,
         capacity: int,
@@ -60,6 +62,7 @@ class Container(torch.nn.Module):
         self.grow = bool(grow)
         self._max_capacity = 10**9
         self._lock = threading.RLock()
+        device = torch.get_default_device() if device is None else device
         table, key_buffer = torch.ops.spatial_hash.hashmap_create(
             capacity, key_dim, key_dtype, torch.device(device), backend
         )

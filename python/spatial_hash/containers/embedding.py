@@ -1,5 +1,6 @@
 """`HashEmbedding`."""
 
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.jit import is_scripting
 from torch.nn.parallel import DistributedDataParallel
 
+from .._arguments import checked_arguments
 from .atomic import atomic, uncompiled
 from .container import Container, Device
 from .exchange import agree, deduplicate
@@ -48,7 +50,7 @@ class HashEmbedding(Container, torch.nn.Embedding):
         capacity: the number of rows to start with.
         grow: whether to grow when new keys do not fit. Otherwise they are refused and give zeros.
         sparse: whether the gradient of `weight` is sparse, as in `torch.nn.Embedding`.
-        device: the CPU or a CUDA device.
+        device: the CPU or a CUDA device. `None` is torch's default device.
         backend: `"flat"` or `"slab"`.
 
     Attributes:
@@ -61,6 +63,7 @@ class HashEmbedding(Container, torch.nn.Embedding):
     # Not zero at rows whose optimizer state awaits its reset. The value dates the erase.
     erased_at: Tensor
 
+    @checked_arguments
     def __init__(
         self,
         embedding_dim: int,
@@ -78,9 +81,9 @@ class HashEmbedding(Container, torch.nn.Embedding):
         if not 1 <= key_dim <= 6:
             raise ValueError(f"key_dim must be 1 to 6, got {key_dim}")
         super().__init__(capacity, key_dtype, key_dim, device, backend, grow)
-        self.embedding_dim = embedding_dim
-        self.key_dim = key_dim
-        self.sparse = sparse
+        self.embedding_dim = operator.index(embedding_dim)
+        self.key_dim = operator.index(key_dim)
+        self.sparse = bool(sparse)
         self.padding_idx = self.max_norm = None
         self.weight = torch.nn.Parameter(torch.zeros(capacity, embedding_dim, device=device))
         with torch.inference_mode(False):

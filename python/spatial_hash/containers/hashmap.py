@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.jit import is_scripting
 
+from .._arguments import checked_arguments, plain_number
 from . import npz
 from .atomic import atomic
 from .container import Container, Device, Shape, as_shape, describe
@@ -49,6 +50,7 @@ class Storable(Container):
         """As `insert`, with zeros for the values of new keys."""
         return self._insert(self._flat("keys", keys), [])
 
+    @checked_arguments
     def save(self, path: Path) -> None:
         """Writes the keys and values, but not their rows, as Open3D's `.npz`.
 
@@ -103,6 +105,7 @@ class HashSet(Storable):
         return self._insert(self._flat("keys", keys), [])
 
     @classmethod
+    @checked_arguments
     def load(
         cls, path: Path, device: Device = "cpu", backend: str = "flat", grow: bool = True
     ) -> "HashSet":
@@ -132,7 +135,7 @@ class HashMap(Storable):
             `[N]` serves where the shape is `(1,)`.
         value_dtypes: one dtype, or a list of them. Values are then one tensor, or a list.
         value_shapes: one shape, or a list to match. Values are `[N, *shape]`, or `[N]` for `(1,)`.
-        device: the CPU or a CUDA device.
+        device: the CPU or a CUDA device. `None` is torch's default device.
         backend: `"flat"` or `"slab"`. They give the same results.
         grow: whether to grow when new keys do not fit. An insert then waits for the device if its
             batch might not fit. Otherwise such a batch is refused, nothing waits or reallocates,
@@ -233,6 +236,7 @@ class HashMap(Storable):
         return self._row_tensors()
 
     @classmethod
+    @checked_arguments
     def load(
         cls, path: Path, device: Device = "cpu", backend: str = "flat", grow: bool = True
     ) -> "HashMap":
@@ -270,6 +274,7 @@ class HashMap(Storable):
         buffers = self._row_tensors()
         if not is_scripting():
             _follow_if_trained(buffers)
+            default = plain_number(default)
         return [read_rows(buffer, rows, default) for buffer in buffers]
 
     def _insert_or_refuse(

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._arguments import checked_arguments, plain_number
 from .container import Device, Shape
 from .exchange import Exchange, agree, deduplicate
 from .hashmap import HashMap
@@ -17,6 +18,7 @@ from .rows import read_rows
 
 T = TypeVar("T")
 Values = Tensor | list[Tensor]
+_Route = tuple[Tensor, Tensor, Tensor, Tensor, list[Tensor]]
 
 # Keys fall into a fixed number of partitions, which are dealt out to the ranks. A checkpoint has an
 # entry for each, so any number of ranks can ask for theirs by name, without knowing their sizes.
@@ -117,11 +119,10 @@ class ShardedHashMap(torch.nn.Module):
         After `value_tensor(i).requires_grad_()` on every rank, all ranks' gradients are summed
         into the owner's buffer. Every rank must then run the backward pass through its result.
         """
-        shard = self.shard
+        shard, default = self.shard, plain_number(default)
         trained = [torch.is_grad_enabled() and b.requires_grad for b in shard.value_tensors()]
-        no_row = shard.key_index.table.new_full((1,), -1)
         delivery = self._deliver(
-            f"lookup with gradients {trained}", keys, check=lambda: shard._read(no_row, default)
+            f"lookup with gradients {trained}", keys, check=lambda: self._check_default(default)
         )
         rows, found = shard.find(delivery.keys)
         places = delivery.places.where(delivery.answer(found), -1)
@@ -142,6 +143,7 @@ class ShardedHashMap(torch.nn.Module):
         """The number of rows on this rank."""
         return self.shard.capacity()
 
+    @checked_arguments
     def owner(self, keys: Tensor) -> Tensor:
         """The rank, within the group, that owns each key, as int32. Not collective."""
         keys = self.shard._flat("keys", keys)
@@ -183,6 +185,28 @@ class ShardedHashMap(torch.nn.Module):
         description = f"{call} on a map with {self.shard.extra_repr()}"
         return agree(self.group, self.shard.device, description, prepare)
 
+    # These two run inside `_agree`, so that every rank hears which argument was wrong.
+
+    @checked_arguments
+    def _check_default(self, default: int | float) -> None:
+        self.shard._read(self.shard.key_index.table.new_full((1,), -1), default)
+
+    @checked_arguments
+    def _route(self, call: str, keys: Tensor, values: Values | None) -> tuple[Tensor, _Route]:
+        """How many keys go to each rank, and which."""
+        flat = self.shard._flat("keys", keys)
+        distinct, numbers, first = deduplicate(flat, self.shard.key_index.key_buffer)
+        writes = call in ("insert", "assign")
+        given = self.shard._checked_values(flat, values) if writes else []  # type: ignore[arg-type]
+        chosen = first
+        if call == "assign":
+            chosen = torch.ops.spatial_hash._hashmap_last_occurrences(numbers, len(numbers))
+        # Occurrences that stay behind sort last, as if for a rank past the end.
+        owners, order = self.owner(keys).where(chosen, self.ranks).sort(stable=True)
+        ranks = torch.arange(self.ranks + 1, dtype=owners.dtype, device=owners.device)
+        counts = torch.searchsorted(owners, ranks).diff()
+        return counts, (distinct, numbers, first, order, given)
+
     def _deliver(
         self,
         call: str,
@@ -190,20 +214,9 @@ class ShardedHashMap(torch.nn.Module):
         values: Values | None = None,
         check: Callable[[], object] = lambda: None,
     ) -> _Delivery:
-        def prepare() -> tuple[Tensor, tuple[Tensor, Tensor, Tensor, Tensor, list[Tensor]]]:
+        def prepare() -> tuple[Tensor, _Route]:
             check()
-            flat = self.shard._flat("keys", keys)
-            distinct, numbers, first = deduplicate(flat, self.shard.key_index.key_buffer)
-            writes = call in ("insert", "assign")
-            given = self.shard._checked_values(flat, values) if writes else []  # type: ignore[arg-type]
-            chosen = first
-            if call == "assign":
-                chosen = torch.ops.spatial_hash._hashmap_last_occurrences(numbers, len(numbers))
-            # Occurrences that stay behind sort last, as if for a rank past the end.
-            owners, order = self.owner(keys).where(chosen, self.ranks).sort(stable=True)
-            ranks = torch.arange(self.ranks + 1, dtype=owners.dtype, device=owners.device)
-            counts = torch.searchsorted(owners, ranks).diff()
-            return counts, (distinct, numbers, first, order, given)
+            return self._route(call, keys, values)
 
         exchange, (distinct, numbers, first, order, given) = self._agree(call, prepare)
         leaving = order[: sum(exchange.sent)].int()
