@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import checked_arguments
+from .containers.atomic import atomic, uninterrupted
+from .containers.locks import give_lock
+from .containers.pickling import keep_for_spawned_process, postponed
 from .search import NearestNeighbors, Neighbors, list_distances, needs_gradient, padded_distances
 
 
@@ -42,6 +44,7 @@ class HashGrid(torch.nn.Module):
 
     def __init__(self, dims: Sequence[int] | None = None) -> None:
         super().__init__()
+        give_lock(self)
         self._reset([] if dims is None else _checked_dims(dims), 0, torch.empty(0, 3))
 
     def _reset(self, dims: list[int], capacity: int, no_points: Tensor) -> None:
@@ -59,7 +62,7 @@ class HashGrid(torch.nn.Module):
         self._storage = torch.jit.annotate(dict[str, Tensor], {})
 
     @torch.jit.export
-    @checked_arguments
+    @atomic
     def reserve(self, num_points: int) -> None:
         """Makes room for ``num_points``, so that builds of up to that many use the same memory.
 
@@ -73,7 +76,7 @@ class HashGrid(torch.nn.Module):
         self._capacity = max(self._capacity, int(num_points))
 
     @torch.jit.export
-    @checked_arguments
+    @atomic
     def build(self, points: Tensor, cell_width: float, batch: Tensor | None = None) -> None:
         """Replaces the grid's content with a snapshot of ``points``.
 
@@ -86,39 +89,51 @@ class HashGrid(torch.nn.Module):
             batch: an integer for each point, in any order. Neighbours share it.
         """
         cells = torch.ops.spatial_hash._hash_grid_build(points, cell_width, batch)
+        # The points and batch come first, since they may be views of the arrays that follow.
+        arrays = {"points": points.detach()}
+        if batch is not None:
+            arrays["batch"] = batch
+        arrays["cells"] = cells
         if len(self._dims) > 0:
             ids, buckets, starts, ends = torch.ops.spatial_hash._hash_grid_buckets(
                 points, cell_width, batch, self._dims
             )
-            self._buckets = [
-                self._stored("point_ids", ids, points, 1),
-                self._stored("point_cells", buckets, points, 1),
-                self._stored("cell_starts", starts, points, 0),
-                self._stored("cell_ends", ends, points, 0),
-            ]
-        # At most: a record, a batch item and two buckets.
-        self._cells = self._stored("cells", cells, points, max(points.element_size(), 4) + 4)
-        self._points = self._stored("points", points.detach(), points, points.shape[1])
-        self._batch = None if batch is None else self._stored("batch", batch, points, 1)
-        self._tracked = points.clone() if needs_gradient(points, None) else None
-        self._cell_width = float(cell_width)
+            arrays["ids"], arrays["buckets"] = ids, buckets
+            arrays["starts"], arrays["ends"] = starts, ends
+        tracked = points.clone() if needs_gradient(points, None) else None
+        self._replace(arrays, tracked, float(cell_width))
 
-    def _stored(self, name: str, values: Tensor, points: Tensor, per_point: int) -> Tensor:
-        """A copy of ``values``, at the address of the last one if it fits there."""
+    @uninterrupted
+    def _replace(self, arrays: dict[str, Tensor], tracked: Tensor | None, width: float) -> None:
+        places: dict[str, Tensor] = {}
+        for name, values in arrays.items():
+            places[name] = self._place(name, values, arrays["points"])
+        # Nothing has changed so far, and nothing below can run out of memory.
+        for name, values in arrays.items():
+            places[name].copy_(values)
+        self._points, self._cells = places["points"], places["cells"]
+        self._batch = places.get("batch")
+        if len(self._dims) > 0:
+            self._buckets = [places["ids"], places["buckets"], places["starts"], places["ends"]]
+        self._tracked = tracked
+        self._cell_width = width
+
+    def _place(self, name: str, values: Tensor, points: Tensor) -> Tensor:
+        """Memory for ``values``, at the address of the last ones if they fit there."""
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return values.clone()
+            return torch.empty_like(values)
         storage = self._storage.get(name)
         if storage is None or not _can_hold(storage, values):
             spare = max(self._capacity - points.shape[0], 0)
             # The number of buckets grows in steps.
-            room = values.numel() + (per_point * (spare + 256) if spare > 0 else 0)
+            room = values.numel() + (_per_point(name, points) * (spare + 256) if spare > 0 else 0)
             storage = values.new_empty(room)
             self._storage[name] = storage
         strides = [1] if values.dim() == 1 else [values.shape[1], 1]
-        return storage.as_strided(values.shape, strides).copy_(values)
+        return storage.as_strided(values.shape, strides)
 
     @torch.jit.export
-    @checked_arguments
+    @atomic
     def search(
         self,
         radius: float,
@@ -145,7 +160,7 @@ class HashGrid(torch.nn.Module):
         return Neighbors(index, row_splits, distances)
 
     @torch.jit.export
-    @checked_arguments
+    @atomic
     def knn(
         self,
         radius: float,
@@ -202,6 +217,7 @@ class HashGrid(torch.nn.Module):
         """Int32: see ``cell_starts``."""
         return self._warp_arrays()[3]
 
+    @atomic
     def _warp_arrays(self) -> list[Tensor]:
         if len(self._buckets) > 0:
             return self._buckets
@@ -216,6 +232,8 @@ class HashGrid(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"dims={self.dims if self._dims else None}, points={len(self._points)}"
 
+    @atomic
+    @uninterrupted
     def _restore(self, points: Tensor, batch: Tensor | None, cell_width: float) -> None:
         if cell_width == 0:
             self._reset(self._dims, self._capacity, points.new_empty([0, 3]))
@@ -224,25 +242,25 @@ class HashGrid(torch.nn.Module):
 
     # Later releases must read this tuple: pickles and TorchScript files hold it.
     @torch.jit.export
+    @atomic
     def __getstate__(self) -> tuple[list[int], int, Tensor, Tensor | None, float, bool]:
         # Clones leave the reserved memory out of the file.
         batch = self._batch
         batch = None if batch is None else batch.clone()
-        return (
-            self._dims,
-            self._capacity,
-            self._points.clone(),
-            batch,
-            self._cell_width,
-            self.training,
-        )
+        points = self._points.clone()
+        if not torch.jit.is_scripting():
+            keep_for_spawned_process((points, batch))
+        return self._dims, self._capacity, points, batch, self._cell_width, self.training
 
     @torch.jit.export
     def __setstate__(
         self, state: tuple[list[int], int, Tensor, Tensor | None, float, bool]
     ) -> None:
         if not torch.jit.is_scripting():
+            if postponed(self, HashGrid, state):
+                return
             torch.nn.Module.__init__(self)
+            give_lock(self)
         dims, capacity, points, batch, cell_width, training = state
         self.training = training
         self._reset(dims, 0, points)
@@ -255,7 +273,9 @@ class HashGrid(torch.nn.Module):
     ) -> None:
         _, _, points, batch, cell_width, _ = self.__getstate__()
         destination[prefix + "points"] = points
-        destination[prefix + "cell_width"] = torch.tensor(cell_width, dtype=torch.float64, device="cpu")
+        destination[prefix + "cell_width"] = torch.tensor(
+            cell_width, dtype=torch.float64, device="cpu"
+        )
         if batch is not None:
             destination[prefix + "batch"] = batch
 
@@ -288,15 +308,21 @@ class HashGrid(torch.nn.Module):
         except (AttributeError, RuntimeError, ValueError) as error:
             error_msgs.append(f"cannot load the HashGrid at {prefix!r}: {error}")
 
+    @atomic
+    @uninterrupted
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "HashGrid":
         # Casts leave integers alone, so this learns the device and nothing else.
         device = fn(self._cells.new_empty(0)).device
-        if device != self._points.device:
-            for name in ("_points", "_batch", "_cells", "_tracked"):
-                if (tensor := getattr(self, name)) is not None:
-                    setattr(self, name, fn(tensor) if tensor.is_meta else tensor.to(device))
-            self._buckets = [array.to(device) for array in self._buckets]
-            self._storage = {}
+        if device == self._points.device:
+            return self
+        if self._points.is_meta:
+            # It had no points, only their shape.
+            self._reset(self._dims, self._capacity, torch.empty(0, 3, device=device))
+            return self
+        tensors = {name: getattr(self, name) for name in ("_points", "_batch", "_cells", "_tracked")}
+        moved = {name: tensor.to(device) for name, tensor in tensors.items() if tensor is not None}
+        buckets = [array.to(device) for array in self._buckets]
+        vars(self).update(moved, _buckets=buckets, _storage={})
         return self
 
 
@@ -310,6 +336,16 @@ def _checked_dims(dims: Sequence[int]) -> list[int]:
             f"dims must be three positive integers with a product below 2^31, got {dims!r}"
         )
     return checked
+
+
+def _per_point(name: str, points: Tensor) -> int:
+    """The most elements that one more point adds to an array."""
+    if name == "cells":
+        # A record, a batch item and two buckets.
+        return max(points.element_size(), 4) + 4
+    if name == "points":
+        return points.shape[1]
+    return 0 if name in ["starts", "ends"] else 1
 
 
 def _can_hold(storage: Tensor, values: Tensor) -> bool:

@@ -1,8 +1,7 @@
-"""Decorators that make a method atomic between Python threads.
+"""Decorators that keep other threads and signal handlers from seeing a method half done."""
 
-Both also do what `checked_arguments` does.
-"""
-
+import signal
+import threading
 from typing import Any
 
 import torch
@@ -10,9 +9,15 @@ from torch.compiler import is_dynamo_compiling
 
 from .._arguments import Function, for_compiler, in_place_of, name_wrong_type
 
+# Ctrl-C, and the signals whose handlers commonly raise or save a checkpoint.
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGUSR1)
+
 
 def atomic(method: Function) -> Function:
-    """Holds the module's lock, except in code that `torch.compile` traces."""
+    """Holds the module's lock, except in code that `torch.compile` traces.
+
+    It also does what `checked_arguments` does.
+    """
     return _locked(method, for_compiler(method))
 
 
@@ -28,14 +33,53 @@ def uncompiled(method: Function) -> Function:
     return locked
 
 
+def uninterrupted(method: Function) -> Function:
+    """For a method that writes in several steps: Python's signal handlers run after the last."""
+    compiling, run = is_dynamo_compiling, _with_signals_held
+
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        if compiling():
+            return method(*arguments, **keywords)
+        return run(method, arguments, keywords)
+
+    return in_place_of(method, wrapper)
+
+
+def _with_signals_held(method: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    # Handlers run only in the main thread. A signal mask would not do: any thread can receive.
+    if threading.current_thread() is not threading.main_thread():
+        return method(*arguments, **keywords)
+    handlers: dict[int, Any] = {n: h for n in _SIGNALS if callable(h := signal.getsignal(n))}
+    arrived: dict[int, Any] = {}
+    is_holding = True
+
+    def hold(number: int, frame: Any) -> None:
+        if is_holding:
+            arrived[number] = frame
+        else:
+            handlers[number](number, frame)
+
+    try:
+        for number in handlers:
+            signal.signal(number, hold)
+        return method(*arguments, **keywords)
+    finally:
+        is_holding = False
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number, frame in arrived.items():
+            handlers[number](number, frame)
+
+
 def _locked(method: Function, traced: Any) -> Function:
-    compiling, explain = is_dynamo_compiling, name_wrong_type
+    compiling, explain, thread = is_dynamo_compiling, name_wrong_type, threading.get_ident
 
     def wrapper(self: Any, *arguments: Any, **keywords: Any) -> Any:
         if compiling():
             return traced(self, *arguments, **keywords)
         try:
             with self._lock:
+                self._threads.add(thread())
                 return method(self, *arguments, **keywords)
         except Exception as error:
             explain(error, method, (self, *arguments), keywords)

@@ -5,7 +5,7 @@ import math
 import operator
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,8 +13,10 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.jit import is_scripting
 
 from .._arguments import checked_arguments
-from .atomic import atomic, uncompiled
+from .atomic import atomic, uncompiled, uninterrupted
 from .key_index import KeyIndex, Registered, format_version
+from .locks import give_lock
+from .pickling import keep_for_spawned_process, postponed
 from .rows import padded, padded_gradient
 from .stored_state import checked_state
 
@@ -61,7 +63,7 @@ class Container(torch.nn.Module):
             raise TypeError(f"key_dtype must be a torch.dtype, got {key_dtype!r}")
         self.grow = bool(grow)
         self._max_capacity = 10**9
-        self._lock = threading.RLock()
+        give_lock(self)
         device = torch.get_default_device() if device is None else device
         table, key_buffer = torch.ops.spatial_hash.hashmap_create(
             capacity, key_dim, key_dtype, torch.device(device), backend
@@ -243,17 +245,46 @@ class Container(torch.nn.Module):
 
     def clone(self: Self) -> Self:
         """An independent copy, with the same rows and capacity."""
+        return copy.deepcopy(self)
+
+    def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
+        memo[id(self)] = copied = type(self).__new__(type(self))
         with self._lock:
-            return copy.deepcopy(self)
+            state = copy.deepcopy(self.__getstate__(), memo)
+        copied.__setstate__(state)
+        return copied
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A pickler reads the tensors after this returns, so where threads share them it copies."""
+        with self._lock:
+            if self._threads <= {threading.get_ident()}:
+                return super().__reduce_ex__(protocol)
+            # An optimizer in the same pickle must find its own tensors, so those go along too.
+            trained = [tensor for tensor in self._row_tensors() if tensor.requires_grad]
+            snapshots = [(tensor, tensor.detach().clone()) for tensor in trained]
+            memo: dict[int, Any] = {id(tensor): tensor for tensor in trained}
+            rebuild, arguments, state, *_ = cast(Any, super().__reduce_ex__(protocol))
+            for name in ("key_index", "value_buffers", "erased_at"):
+                for registry in ("_modules", "_buffers"):
+                    if name in state[registry]:
+                        part = copy.deepcopy(state[registry][name], memo)
+                        state[registry] = {**state[registry], name: part}
+        state["_snapshots"] = snapshots
+        keep_for_spawned_process(state)
+        return rebuild, arguments, state
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        del state["_lock"]
+        del state["_lock"], state["_threads"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if postponed(self, Container, state):
+            return
         super().__setstate__(state)
-        self._lock = threading.RLock()
+        give_lock(self)
+        for tensor, snapshot in vars(self).pop("_snapshots", []):
+            tensor.data = snapshot
         for name, tensor in zip(self._row_tensor_names(), self._row_tensors(), strict=True):
             if len(tensor) != self.capacity():
                 raise RuntimeError(f"{name} must have {self.capacity()} rows, got {len(tensor)}")
@@ -261,15 +292,22 @@ class Container(torch.nn.Module):
             if tensor.is_cpu and tensor.is_shared():
                 tensor.data = tensor.data.clone()
 
+    @atomic
+    @uninterrupted
     def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        with self._lock:
-            index = self.key_index
-            room, version = index.room(index.table), index.format_version
-            super()._apply(fn, recurse)
-            if index.format_version is not version:
-                # `to_empty` leaves it uninitialised.
-                index.format_version.fill_(format_version())
-            index.set_room(index.table, room)
+        index = self.key_index
+        room, was_meta = index.room(index.table), index.table.is_meta
+        super()._apply(fn, recurse)
+        if was_meta and not index.table.is_meta:
+            # `to_empty` gave it memory with anything in it.
+            (room, key_dim), dtype = index.key_buffer.shape, index.key_buffer.dtype
+            index.table, index.key_buffer = torch.ops.spatial_hash.hashmap_create(
+                room, key_dim, dtype, self.device, self.backend
+            )
+            index.format_version.fill_(format_version())
+            for tensor in self._row_tensors():
+                tensor.data.zero_()
+        index.set_room(index.table, room)
         return self
 
     def _load_from_state_dict(
@@ -310,6 +348,8 @@ class Container(torch.nn.Module):
         own = ["key_index.format_version", "key_index.table", "key_index.key_buffer"]
         return own + self._row_tensor_names()
 
+    @atomic
+    @uninterrupted
     def _load(self, table: Tensor, key_buffer: Tensor, stored: list[Tensor]) -> None:
         """Takes a new, checked table and key buffer, and copies of the stored tensors."""
         index = self.key_index
@@ -414,6 +454,7 @@ class Container(torch.nn.Module):
             with torch.inference_mode(False):
                 self._reallocate(capacity)
 
+    @uninterrupted
     def _reallocate(self, capacity: int) -> None:
         index = self.key_index
         room = index.room(index.table) + capacity - self.capacity()

@@ -12,10 +12,11 @@ from torch.jit import is_scripting
 from torch.nn.parallel import DistributedDataParallel
 
 from .._arguments import checked_arguments
-from .atomic import atomic, uncompiled
+from .atomic import atomic, uncompiled, uninterrupted
 from .container import Container, Device
 from .exchange import agree, deduplicate
 from .optimizers import follow_rows, reset_rows
+from .pickling import postponed
 from .rows import (
     announce_resize,
     fill_rows,
@@ -179,6 +180,7 @@ class HashEmbedding(Container, torch.nn.Embedding):
         )
         return indices, inserted
 
+    @uninterrupted
     def _erase(self, keys: Tensor) -> Tensor:
         rows = self.find(keys)[0]
         dates = torch.full_like(rows, self._date())
@@ -195,6 +197,7 @@ class HashEmbedding(Container, torch.nn.Embedding):
                 torch.ops.spatial_hash.hashmap_store(gradient, rows, erased)
         return erased
 
+    @uninterrupted
     def _clear(self) -> None:
         self._remove_all_keys()
         self.weight.data.zero_()
@@ -224,6 +227,7 @@ class HashEmbedding(Container, torch.nn.Embedding):
             announce_resize(self, "weight")
             announce_resize(self, "erased_at")
 
+    @uninterrupted
     def _load(self, table: Tensor, key_buffer: Tensor, stored: list[Tensor]) -> None:
         capacity = self.capacity()
         if self._live_wrapper() is not None and len(key_buffer) < capacity:
@@ -253,6 +257,8 @@ class HashEmbedding(Container, torch.nn.Embedding):
         return {**super().__getstate__(), "_wrapper": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if postponed(self, HashEmbedding, state):
+            return
         super().__setstate__(state)
         self.erased_at.clamp_(0, 1)
         follow_rows(self.weight, self.erased_at)

@@ -10,7 +10,7 @@ from torch.jit import is_scripting
 
 from .._arguments import checked_arguments, plain_number
 from . import npz
-from .atomic import atomic
+from .atomic import atomic, uninterrupted
 from .container import Container, Device, Shape, as_shape, describe
 from .key_index import KeyIndex, Part, Registered
 from .optimizers import follow_rows
@@ -191,6 +191,7 @@ class HashMap(Storable):
 
     @torch.jit.export
     @atomic
+    @uninterrupted
     def assign(self, keys: Tensor, values: Tensor | list[Tensor]) -> tuple[Tensor, Tensor]:
         """As `insert`, but overwrites too, and the last occurrence of a key gives its values."""
         keys = self._flat("keys", keys)
@@ -280,20 +281,34 @@ class HashMap(Storable):
     def _insert_or_refuse(
         self, table: Tensor, key_buffer: Tensor, keys: Tensor, values: list[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        buffers = self._row_tensors()
-        first, given = buffers[0], len(values) > 0
+        if self._one_value:
+            return self._insert_with_first_value(table, key_buffer, keys, values)
+        else:
+            return self._insert_with_all_values(table, key_buffer, keys, values)
+
+    def _insert_with_first_value(
+        self, table: Tensor, key_buffer: Tensor, keys: Tensor, values: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        first = self._row_tensors()[0]
         indices, inserted = torch.ops.spatial_hash.hashmap_insert(
             table,
             key_buffer,
             keys,
             first.detach() if first.requires_grad else first,
-            values[0] if given else None,
+            values[0] if len(values) > 0 else None,
         )
-        if not self._one_value:
-            for i in range(1, len(buffers)):
-                torch.ops.spatial_hash.hashmap_store(
-                    buffers[i].detach(), indices, inserted, values[i] if given else None
-                )
+        return indices, inserted
+
+    @uninterrupted
+    def _insert_with_all_values(
+        self, table: Tensor, key_buffer: Tensor, keys: Tensor, values: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        indices, inserted = self._insert_with_first_value(table, key_buffer, keys, values)
+        buffers = self._row_tensors()
+        for i in range(1, len(buffers)):
+            torch.ops.spatial_hash.hashmap_store(
+                buffers[i].detach(), indices, inserted, values[i] if len(values) > 0 else None
+            )
         return indices, inserted
 
     def _checked_values(self, keys: Tensor, values: Tensor | list[Tensor]) -> list[Tensor]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.jit import is_scripting
 
+from .pickling import postponed
 from .rows import version_of
 
 T = TypeVar("T")
@@ -28,10 +29,12 @@ def check_format_version(version: int) -> None:
 def convert_keeping_dtype(buffer: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
     """Applies the function of a `Module.to` or the like, but only its change of place."""
     with torch.no_grad():
-        probe = convert(buffer.new_empty(0))
-        if probe.dtype != buffer.dtype:
-            return buffer.to(probe.device)
-        return convert(buffer).contiguous()
+        if buffer.is_meta:
+            return convert(buffer).to(buffer.dtype).contiguous()
+        empty = buffer.new_empty(0)
+        probe = convert(empty)
+        # Only a function that works in place, such as `share_memory_`, surely keeps the content.
+        return convert(buffer).contiguous() if probe is empty else buffer.to(probe.device)
 
 
 class Registered(Generic[T]):
@@ -120,6 +123,9 @@ class KeyIndex(Part):
 
     @torch.jit.export
     def __setstate__(self, state: tuple[int, Tensor, Tensor, str, bool]) -> None:
+        if not is_scripting():  # noqa: SIM102  TorchScript skips only a whole `if`.
+            if postponed(self, KeyIndex, state):
+                return
         version, table, key_buffer, backend, training = state
         check_format_version(version)
         table, key_buffer = torch.ops.spatial_hash._hashmap_restore(table, key_buffer, backend)

@@ -5,6 +5,7 @@ A file that needs a newer reader says so in a member `format_version`, which ver
 
 import math
 import os
+import shutil
 import uuid
 import zipfile
 import zlib
@@ -35,6 +36,8 @@ def write(path: str | os.PathLike[str], keys: Tensor, values: list[Tensor]) -> N
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
             np.savez(file, **arrays)
             file.flush()
             os.fsync(file.fileno())

@@ -59,6 +59,12 @@ def checked_state(
     ]
     device = table.device if assign else container.device
     table, key_buffer = torch.ops.spatial_hash._hashmap_restore(
-        table.to(device).contiguous(), key_buffer.to(device).contiguous(), container.backend
+        _aligned(table.to(device)), _aligned(key_buffer.to(device)), container.backend
     )
     return table, key_buffer, tensors
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """As the operators need it. A view of a file, as safetensors gives, may start anywhere."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
