@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .containers.atomic import atomic, uninterrupted
+from .containers.checkpoints import guard_checkpoints
 from .containers.locks import give_lock
 from .containers.pickling import keep_for_spawned_process, postponed
 from .search import NearestNeighbors, Neighbors, list_distances, needs_gradient, padded_distances
@@ -271,6 +272,7 @@ class HashGrid(torch.nn.Module):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
+        guard_checkpoints()
         _, _, points, batch, cell_width, _ = self.__getstate__()
         destination[prefix + "points"] = points
         destination[prefix + "cell_width"] = torch.tensor(
@@ -319,7 +321,9 @@ class HashGrid(torch.nn.Module):
             # It had no points, only their shape.
             self._reset(self._dims, self._capacity, torch.empty(0, 3, device=device))
             return self
-        tensors = {name: getattr(self, name) for name in ("_points", "_batch", "_cells", "_tracked")}
+        tensors = {
+            name: getattr(self, name) for name in ("_points", "_batch", "_cells", "_tracked")
+        }
         moved = {name: tensor.to(device) for name, tensor in tensors.items() if tensor is not None}
         buckets = [array.to(device) for array in self._buckets]
         vars(self).update(moved, _buckets=buckets, _storage={})

@@ -10,15 +10,17 @@ from typing import Any, SupportsIndex, TypeVar, cast
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
-from torch.jit import is_scripting
+from torch.jit import is_scripting, is_tracing
 
 from .._arguments import checked_arguments
 from .atomic import atomic, uncompiled, uninterrupted
+from .checkpoints import guard_checkpoints
 from .key_index import KeyIndex, Registered, format_version
 from .locks import give_lock
 from .pickling import keep_for_spawned_process, postponed
 from .rows import padded, padded_gradient
 from .stored_state import checked_state
+from .tracing import record_growth
 
 Shape = int | Sequence[int]
 Device = str | int | torch.device | None
@@ -310,6 +312,10 @@ class Container(torch.nn.Module):
         index.set_room(index.table, room)
         return self
 
+    def _save_to_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        guard_checkpoints()
+        super()._save_to_state_dict(*arguments, **keywords)
+
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
@@ -412,10 +418,15 @@ class Container(torch.nn.Module):
         table = index.table
         if not self.grow:
             return self._insert_or_refuse(table, index.key_buffer, keys, values)
-        if not is_scripting():  # noqa: SIM102  TorchScript skips only a whole `if`.
+        if not is_scripting():
             # Not `is_compiling`, which is also true while another thread compiles.
             if is_dynamo_compiling() or is_exporting():
                 return self._insert_outside_graph(keys, values)
+            if is_tracing():
+                record_growth(
+                    table, index.key_buffer, self._row_tensors(), keys, self._max_capacity
+                )
+                return self._insert_or_refuse(table, index.key_buffer, keys, values)
         if table.is_cuda and _may_be_capturing():
             torch.ops.spatial_hash._hashmap_forbid_capture(index.format_version)
         # Try first and ask afterwards: most batches that might not fit do.
@@ -450,6 +461,8 @@ class Container(torch.nn.Module):
         if is_scripting():
             self._reallocate(capacity)
         else:
+            if is_tracing():
+                raise RuntimeError("torch.jit.trace cannot record reserve: call it before tracing")
             # Tensors made in inference mode could not be written after it.
             with torch.inference_mode(False):
                 self._reallocate(capacity)
@@ -468,6 +481,12 @@ class Container(torch.nn.Module):
         # Nothing has changed so far, and nothing below can run out of memory.
         self._set_row_tensors(tensors, gradients)
         index.replace(table, key_buffer, room)
+
+
+def is_scripted_container(module: torch.nn.Module) -> bool:
+    """A scripted module keeps only the name of its class."""
+    parts = dict(module.named_children())
+    return getattr(parts.get("key_index"), "original_name", "") == "KeyIndex"
 
 
 def describe(buffer: Tensor) -> str:

@@ -7,18 +7,19 @@ submodule cannot add to the list, so a global hook does, as the wrapper takes it
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from .container import Container
-from .embedding import HashEmbedding
+from .container import Container, is_scripted_container
+from .embedding import HashEmbedding, embeddings_of
 
 
 def _on_submodule(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
     if not isinstance(parent, DistributedDataParallel) or name != "module" or child is None:
         return
+    if isinstance(child, torch.nn.ParameterList):
+        # `replicate` gives the wrapper the parameters alone.
+        for embedding in embeddings_of(child):
+            embedding._replicate(parent)
     for path, module in child.named_modules():
-        # A scripted module keeps only the name of its class.
-        parts = dict(module.named_children())
-        scripted = getattr(parts.get("key_index"), "original_name", "") == "KeyIndex"
-        if not scripted and not isinstance(module, Container):
+        if not isinstance(module, Container) and not is_scripted_container(module):
             continue
         parent.parameters_to_ignore.update(name for name, _ in module.named_buffers(path))
         if f"{path}.weight".lstrip(".") in parent.parameters_to_ignore:

@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -26,6 +26,10 @@ from .rows import (
     resize_leaf,
     version_of,
 )
+
+# Options of `torch.nn.Embedding` that have no meaning here, each with the value that turns it off.
+_UNSUPPORTED = {"padding_idx": None, "max_norm": None, "scale_grad_by_freq": False}
+_instances: "set[weakref.ref[HashEmbedding]]" = set()
 
 
 # `DistributedDataParallel` accepts a sparse gradient only from an `Embedding`.
@@ -86,11 +90,38 @@ class HashEmbedding(Container, torch.nn.Embedding):
         self.key_dim = operator.index(key_dim)
         self.sparse = bool(sparse)
         self.padding_idx = self.max_norm = None
+        self.norm_type, self.scale_grad_by_freq = 2.0, False
         self.weight = torch.nn.Parameter(torch.zeros(capacity, embedding_dim, device=device))
         with torch.inference_mode(False):
             self.register_buffer("erased_at", self.key_index.table.new_zeros(capacity))
         self._wrapper: weakref.ref[DistributedDataParallel] | None = None
         follow_rows(self.weight, self.erased_at)
+        _instances.add(weakref.ref(self, _instances.discard))
+
+    @classmethod
+    @checked_arguments
+    def from_pretrained(  # type: ignore[override]
+        cls, embeddings: Tensor, freeze: bool = True, *, keys: Tensor, **options: Any
+    ) -> "HashEmbedding":
+        """An embedding in which `keys[i]` has row `i`, with a copy of `embeddings[i]`.
+
+        It has their dtypes and the device of `embeddings`. `options` go to the constructor.
+        """
+        if embeddings.dim() != 2 or keys.dim() not in (1, 2) or len(keys) != len(embeddings):
+            raise ValueError(
+                "embeddings and keys must have shapes [N, embedding_dim] and [N, key_dim], "
+                f"got {list(embeddings.shape)} and {list(keys.shape)}"
+            )
+        given = {"key_dtype": keys.dtype, "capacity": len(keys), "device": embeddings.device}
+        key_dim = keys.size(1) if keys.dim() == 2 else 1
+        made = cls(embeddings.size(1), key_dim, **(given | options)).to(embeddings.dtype)
+        made.reserve(len(keys))
+        made._add(keys.to(made.device))
+        if repeats := len(keys) - made.size():
+            raise ValueError(f"keys must be distinct, but {repeats} repeat an earlier one")
+        made.weight.data[: len(keys)] = embeddings.detach()
+        made.weight.requires_grad_(not freeze)
+        return made
 
     @atomic
     def forward(self, keys: Tensor, insert: bool | None = None) -> Tensor:
@@ -130,6 +161,18 @@ class HashEmbedding(Container, torch.nn.Embedding):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, embedding_dim={self.embedding_dim}, sparse={self.sparse}"
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _UNSUPPORTED and value is not _UNSUPPORTED[name]:
+            raise ValueError(f"a HashEmbedding does not support {name}, got {value!r}")
+        if name == "weight":
+            _refuse_sharding(value)
+        super().__setattr__(name, value)
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        if name == "weight":
+            _refuse_sharding(param)
+        super().register_parameter(name, param)
+
     # Reading.
 
     def _leading_shape(self, keys: Tensor) -> list[int]:
@@ -167,6 +210,10 @@ class HashEmbedding(Container, torch.nn.Embedding):
 
     # Writing. Through `weight.data`, since a graph that saved `weight` is still good afterwards.
 
+    def _writable_weight(self) -> Tensor:
+        # A trace would keep `data` as a constant, which growth leaves behind.
+        return self.weight.detach() if torch.jit.is_tracing() else self.weight.data
+
     def _add(self, keys: Tensor) -> tuple[Tensor, bool]:
         if not is_scripting() and self._was_wrapped():
             return self._add_if_replicated(keys)
@@ -176,7 +223,7 @@ class HashEmbedding(Container, torch.nn.Embedding):
         self, table: Tensor, key_buffer: Tensor, keys: Tensor, values: list[Tensor]
     ) -> tuple[Tensor, Tensor]:
         indices, inserted = torch.ops.spatial_hash.hashmap_insert(
-            table, key_buffer, keys, self.weight.data
+            table, key_buffer, keys, self._writable_weight()
         )
         return indices, inserted
 
@@ -185,7 +232,7 @@ class HashEmbedding(Container, torch.nn.Embedding):
         rows = self.find(keys)[0]
         dates = torch.full_like(rows, self._date())
         erased = self._remove_keys(keys)
-        torch.ops.spatial_hash.hashmap_store(self.weight.data, rows, erased)
+        torch.ops.spatial_hash.hashmap_store(self._writable_weight(), rows, erased)
         torch.ops.spatial_hash.hashmap_store(self.erased_at, rows, erased, dates)
         gradient = gradient_of(self.weight)
         if gradient is not None:
@@ -200,7 +247,7 @@ class HashEmbedding(Container, torch.nn.Embedding):
     @uninterrupted
     def _clear(self) -> None:
         self._remove_all_keys()
-        self.weight.data.zero_()
+        self._writable_weight().zero_()
         self.erased_at.fill_(self._date())
         gradient = gradient_of(self.weight)
         if gradient is not None:
@@ -262,6 +309,7 @@ class HashEmbedding(Container, torch.nn.Embedding):
         super().__setstate__(state)
         self.erased_at.clamp_(0, 1)
         follow_rows(self.weight, self.erased_at)
+        _instances.add(weakref.ref(self, _instances.discard))
 
     # Under DistributedDataParallel.
 
@@ -343,6 +391,23 @@ class HashEmbedding(Container, torch.nn.Embedding):
         description = f"HashEmbedding.{call}({self.extra_repr()})"
         exchange, copies = agree(wrapper.process_group, self.device, description, prepare)
         return exchange.send(copies), exchange.received
+
+
+def embeddings_of(parameters: Iterable[Tensor]) -> list[HashEmbedding]:
+    """The embeddings whose weights these are, in their order."""
+    alive = (each for ref in _instances.copy() if (each := ref()) is not None)
+    owners = {id(each._parameters.get("weight")): each for each in alive}
+    return [owners[id(parameter)] for parameter in parameters if id(parameter) in owners]
+
+
+def _refuse_sharding(weight: Any) -> None:
+    """`fully_shard` and tensor parallelism set a `DTensor`. The older FSDP sets a view."""
+    kinds = {type(weight).__name__, type(getattr(weight, "_base", None)).__name__}
+    if kinds & {"DTensor", "FlatParameter"}:
+        raise RuntimeError(
+            "the weight of a HashEmbedding cannot be sharded, since ranks would give one row to "
+            "different keys: use DistributedDataParallel or replicate for it, or a ShardedHashMap"
+        )
 
 
 def _drop_gradient_if_erased(vectors: Tensor, rows: Tensor, erased_at: Tensor) -> None:

@@ -16,6 +16,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from .row_state import ROW_COUNTS, is_by_row, learn_from_step
+
 # Marks are attributes of the tensor, because a scripted module keeps nothing else of its original.
 _ERASED = "_spatial_hash_erased"
 _SETTLED = "_spatial_hash_settled"
@@ -30,6 +32,7 @@ def follow_rows(leaf: Tensor, erased: Tensor | None = None) -> None:
     It also resets the rows where `erased` is not zero, and afterwards zeroes `erased`.
     """
     _install_hooks()
+    setattr(leaf, ROW_COUNTS, sorted({*getattr(leaf, ROW_COUNTS, ()), len(leaf)}))
     if erased is not None or not hasattr(leaf, _ERASED):
         setattr(leaf, _ERASED, erased)
         setattr(leaf, _SETTLED, -1)
@@ -80,6 +83,7 @@ def _before_step(
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     for leaf, _group in _followed(optimizer):
+        learn_from_step(optimizer, leaf)
         if (erased := _unsettled(leaf)) is not None:
             setattr(leaf, _SETTLED, erased.zero_()._version)
 
@@ -92,7 +96,8 @@ def _update_state(optimizer: Optimizer) -> None:
         erased = _unsettled(leaf)
         state = optimizer.state.get(leaf, {})
         for name, value in state.items():
-            if not _is_by_row(name, value, leaf):
+            is_current = isinstance(value, Tensor) and value.shape[:1] == leaf.shape[:1]
+            if (is_current and erased is None) or not is_by_row(optimizer, leaf, name, value):
                 continue
             initial = group.get(_INITIAL_OPTION.get(name, ""), 0)
             # Optimizers treat the two parts of a complex number as two real ones.
@@ -101,13 +106,6 @@ def _update_state(optimizer: Optimizer) -> None:
                 state[name] = value = _resized(value, len(leaf), initial)
             if erased is not None:
                 reset_rows(value, erased != 0, initial)
-
-
-def _is_by_row(name: str, value: Any, leaf: Tensor) -> bool:
-    if not isinstance(value, Tensor) or value.dim() != leaf.dim() or name == "step":
-        return False
-    # Adafactor averages this over the last dimension but one, which in a matrix is the rows.
-    return name != "col_var" or leaf.dim() > 2
 
 
 # LBFGS keeps one history of all its parameters, flattened, so it has no state by row.
@@ -148,4 +146,4 @@ def reset_rows(matrix: Tensor, mask: Tensor, value: float) -> None:
     """Writes `value` to the rows of a dense or sparse matrix where `mask` is true."""
     if matrix.is_sparse:
         mask, matrix = mask[matrix._indices()[0]], matrix._values()
-    matrix.masked_fill_(mask[:, None], value)
+    matrix.masked_fill_(mask.view([-1] + [1] * (matrix.dim() - 1)), value)
