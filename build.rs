@@ -12,7 +12,12 @@ fn main() {
         .flag("-isystem")
         .flag(libtorch.with_file_name("include"))
         .define("_GLIBCXX_USE_CXX11_ABI", abi.as_str())
-        .files(["torch_ops/register.cpp", "torch_ops/services.cpp"])
+        // Without it, some headers include those of all operators, which doubles the time.
+        .define("AT_PER_OPERATOR_HEADERS", None)
+        .files(
+            ["derivatives", "register", "rules", "services"]
+                .map(|it| format!("torch_ops/{it}.cpp")),
+        )
         // Nothing refers to the static initialiser that registers the operators.
         .link_lib_modifier("+whole-archive")
         .compile("torch_ops");

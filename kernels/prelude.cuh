@@ -68,3 +68,8 @@ DEVICE T block_exclusive_sum(T value, T& total) {
   total = __shfl_sync(FULL_WARP, running, WARP_SIZE - 1);
   return __shfl_sync(FULL_WARP, running - own, warp) + inclusive - value;
 }
+
+// A device-side assertion, as torch's kernels make: it prints the message, and the next call that
+// waits for the device raises.
+extern "C" __device__ void __assertfail(const char*, const char*, u32, const char*, size_t);
+DEVICE void fail(const char* message) { __assertfail(message, "spatial_hash", 0, "", 1); }

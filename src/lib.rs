@@ -9,12 +9,14 @@ mod first_within;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod hashmap;
+mod pair_gradients;
 mod periodic;
 mod points;
 #[cfg(feature = "python")]
 mod python;
 mod ranking;
 mod search;
+mod segments;
 mod spatial_table;
 mod torch;
 mod voxelize;
@@ -28,6 +30,8 @@ const OPERATORS: &[&[torch::Operator]] = &[
     voxelize::OPERATORS,
     periodic::OPERATORS,
     first_within::OPERATORS,
+    segments::OPERATORS,
+    pair_gradients::OPERATORS,
 ];
 
 torch::export_operators!(OPERATORS);
@@ -53,8 +57,15 @@ const PROGRAMS: &[&cuda::Program] = &[
     &spatial_table::CHECK_PROGRAM,
     &spatial_table::SEARCH_PROGRAM,
     &voxelize::assign::cuda::PROGRAM,
-    &voxelize::fixed_point::PROGRAM,
-    &voxelize::reduce::PROGRAM,
+    &segments::edges::PROGRAM,
+    &segments::fixed_point::PROGRAM,
+    &segments::gather::PROGRAM,
+    &segments::gather_sum::PROGRAM,
+    &segments::groups::PROGRAM,
+    &segments::index::PROGRAM,
+    &segments::reduce::PROGRAM,
+    &segments::scatter::PROGRAM,
+    &pair_gradients::cuda::PROGRAM,
     &periodic::cuda::PROGRAM,
     &first_within::cuda::PROGRAM,
 ];

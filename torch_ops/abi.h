@@ -28,7 +28,7 @@ struct OperatorInfo {
   bool waits;
 };
 
-enum class Failure : int32_t { None, Runtime, OutOfMemory };
+enum class Failure : int32_t { None, Runtime, OutOfMemory, Index };
 
 // Collects what one call produces. Opaque to Rust.
 struct Reply;
@@ -46,6 +46,7 @@ struct Description {
   size_t element_count;
   size_t element_bytes;
   Text dtype_name;
+  int32_t dtype;
   int32_t device;  // a CUDA device's index, -1 for the CPU, -2 for any other
   bool contiguous;
   bool is_unique;  // no other handle reaches its memory
@@ -68,6 +69,7 @@ at::Tensor* spatial_hash_empty(const int64_t* shape, size_t rank, int32_t dtype,
 bool spatial_hash_fill(const at::Tensor* tensor, bool is_integer, int64_t integer, double real,
                        Text* error) noexcept;
 bool spatial_hash_current_stream(int32_t device, void** stream) noexcept;
+bool spatial_hash_is_deterministic() noexcept;
 }
 
 }  // namespace spatial_hash

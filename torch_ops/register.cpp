@@ -1,5 +1,5 @@
 // Registers every operator that Rust lists, each with the same boxed kernel. Adding an operator
-// therefore needs no C++: its schema stands beside its Rust function.
+// therefore needs no C++, unless it has a derivative: its schema stands beside its Rust function.
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "abi.h"
+#include "derivatives.h"
 
 namespace spatial_hash {
 
@@ -124,6 +125,7 @@ class RustKernel final : public c10::OperatorKernel {
       spatial_hash_call(index_, &request);
     }
     TORCH_CHECK_WITH(OutOfMemoryError, reply.failure != Failure::OutOfMemory, reply.message);
+    TORCH_CHECK_INDEX(reply.failure != Failure::Index, reply.message);
     TORCH_CHECK(reply.failure == Failure::None, reply.message);
     TORCH_INTERNAL_ASSERT(reply.tensors.size() == op.schema().returns().size());
     // `(a!)` alone does not tell autograd that the data changed.
@@ -190,10 +192,11 @@ void register_rust_operators(torch::Library& library) {
       auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<RustKernel>(index));
       library.impl(name.c_str(), torch::dispatch(device, std::move(kernel)));
     }
-    // No operator records a gradient: the Python layer derives them with torch's own operators.
+    const Rule* rule = find_rule(name.substr(name.rfind(':') + 1));
+    auto autograd = rule ? autograd_kernel(*rule) : torch::CppFunction::makeFallthrough();
+    library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Autograd, std::move(autograd)));
     // Torch's fallback for lazy views fails after it has run an operator that writes in place.
-    for (const auto key :
-         {c10::DispatchKey::Autograd, c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
+    for (const auto key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
       library.impl(name.c_str(), torch::dispatch(key, torch::CppFunction::makeFallthrough()));
     }
   }

@@ -1,5 +1,6 @@
 // What Rust needs from libtorch that tch does not offer, or only slowly: its wrappers are built
 // unoptimized, and a call that validates through them takes twice as long.
+#include <ATen/Context.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
@@ -45,12 +46,13 @@ Description spatial_hash_describe(const at::Tensor* tensor) noexcept {
             static_cast<size_t>(tensor->numel()),
             tensor->dtype().itemsize(),
             dtype_name(tensor->scalar_type()),
+            static_cast<int32_t>(tensor->scalar_type()),
             tensor->is_cuda() ? tensor->device().index() : (tensor->is_cpu() ? -1 : -2),
             tensor->is_contiguous(),
             tensor->use_count() == 1 && tensor->storage().use_count() == 1};
   } catch (const std::exception&) {
     static const int64_t none = 0;
-    return {nullptr, &none, 1, 0, 1, {"an unreadable tensor", 20}, -2, false, false};
+    return {nullptr, &none, 1, 0, 1, {"an unreadable tensor", 20}, 0, -2, false, false};
   }
 }
 
@@ -87,6 +89,10 @@ bool spatial_hash_current_stream(int32_t device, void** stream) noexcept {
   } catch (const std::exception&) {
     return false;
   }
+}
+
+bool spatial_hash_is_deterministic() noexcept {
+  return at::globalContext().deterministicAlgorithms();
 }
 
 }  // namespace spatial_hash

@@ -1,31 +1,5 @@
 // The kernels of src/hashmap/containers. None depends on the backend or the key format.
 
-// Gathering rows, a thread for each unit of up to 16 bytes.
-
-template <class Unit>
-DEVICE void gather_unit(const GatherRows& job, u64 target) {
-  const u64 position = target / job.row_units;
-  const u32 row = job.indices[position];
-  if (row < job.capacity) {
-    const u64 source = row * job.row_units + (target - position * job.row_units);
-    ((Unit*)job.values)[target] = ((const Unit*)job.buffer)[source];
-  } else if (job.zero_missing) {
-    ((Unit*)job.values)[target] = Unit{};
-  }
-}
-
-KERNEL(THREADS) gather_rows(const GatherRows job) {
-  const u64 target = thread_id();
-  if (target >= job.unit_count) return;
-  switch (job.unit_bytes) {
-    case 16: return gather_unit<uint4>(job, target);
-    case 8: return gather_unit<u64>(job, target);
-    case 4: return gather_unit<u32>(job, target);
-    case 2: return gather_unit<u16>(job, target);
-    default: return gather_unit<u8>(job, target);
-  }
-}
-
 // Counting the distinct keys of a refused batch, as `PositionSet` does in growth.rs.
 
 DEVICE bool add_position(const CountRefused& job, u32 position) {

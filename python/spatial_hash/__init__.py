@@ -4,12 +4,14 @@ Importing the package registers its operators as ``torch.ops.spatial_hash``.
 """
 
 from . import _fakes as _fakes
+from . import _vmap as _vmap
 from . import compat
 from .containers import HashEmbedding, HashMap, HashSet, ShardedHashMap
+from .edges import edge_index
 from .hash_grid import HashGrid
-from .indexing import gather
+from .indexing import gather, gather_sum, group_indices, scatter
 from .periodic import NeighborList, neighbor_list
-from .search import NearestNeighbors, Neighbors, edge_index, radius_knn, radius_search
+from .search import NearestNeighbors, Neighbors, radius_knn, radius_search
 from .voxels import Voxels, voxelize
 
 __all__ = [
@@ -25,9 +27,12 @@ __all__ = [
     "compat",
     "edge_index",
     "gather",
+    "gather_sum",
+    "group_indices",
     "neighbor_list",
     "radius_knn",
     "radius_search",
+    "scatter",
     "voxelize",
 ]
 

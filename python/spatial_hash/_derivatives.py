@@ -1,4 +1,4 @@
-"""When to attach derivatives, which no operator records itself."""
+"""When a module must keep a tensor with its history, and not only its values."""
 
 import torch
 from torch import Tensor
@@ -20,13 +20,5 @@ def _is_tracked_without_grad(tensor: Tensor) -> bool:
     # A recorded program may later run on inputs that need a gradient, unlike its example.
     if torch.jit.is_tracing() or torch.compiler.is_exporting():
         return True
-    return has_hidden_derivative(tensor)
-
-
-def has_hidden_derivative(tensor: Tensor) -> bool:
-    """Whether one may be there without `requires_grad`: in forward mode, or inside `vmap`."""
-    if torch.compiler.is_dynamo_compiling():
-        return False
-    if torch._C._functorch.is_batchedtensor(tensor):
-        return tensor.is_floating_point() or tensor.is_complex()
-    return unpack_dual(tensor).tangent is not None
+    # In forward mode and inside `vmap`, one may be there without `requires_grad`.
+    return torch._C._functorch.is_batchedtensor(tensor) or unpack_dual(tensor).tangent is not None

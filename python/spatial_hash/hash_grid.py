@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._derivatives import is_tracked
 from .containers.atomic import atomic, uninterrupted
 from .containers.checkpoints import guard_checkpoints
 from .containers.locks import give_lock
 from .containers.pickling import keep_for_spawned_process, postponed
-from .search import NearestNeighbors, Neighbors, list_distances, needs_gradient, padded_distances
+from .search import NearestNeighbors, Neighbors
 
 
 class HashGrid(torch.nn.Module):
@@ -101,7 +102,7 @@ class HashGrid(torch.nn.Module):
             )
             arrays["ids"], arrays["buckets"] = ids, buckets
             arrays["starts"], arrays["ends"] = starts, ends
-        tracked = points.clone() if needs_gradient(points, None) else None
+        tracked = points.clone() if is_tracked(points) else None
         self._replace(arrays, tracked, float(cell_width))
 
     @uninterrupted
@@ -149,15 +150,11 @@ class HashGrid(torch.nn.Module):
         index_dtype: torch.dtype = torch.int32,
     ) -> Neighbors:
         """:func:`radius_search` among the points of the last build."""
-        points = self._built_points()
-        derives = return_distances and needs_gradient(points, queries)
-        index, row_splits, distances = torch.ops.spatial_hash._radius_search(
-            self._points, radius, queries, self._batch, query_batch, metric, inclusive,
-            exclude_self, return_distances and not derives, squared, sort, index_dtype,
-            self._cells, self._cell_width,
+        index, row_splits, distances = torch.ops.spatial_hash._radius_search_v2(
+            self._built_points(), radius, queries, self._batch, query_batch, metric, inclusive,
+            exclude_self, return_distances, squared, sort, index_dtype, self._cells,
+            self._cell_width,
         )  # fmt: skip
-        if derives:
-            distances = list_distances(points, queries, index, row_splits, metric, squared)
         return Neighbors(index, row_splits, distances)
 
     @torch.jit.export
@@ -175,13 +172,10 @@ class HashGrid(torch.nn.Module):
         squared: bool = False,
     ) -> NearestNeighbors:
         """:func:`radius_knn` among the points of the last build."""
-        points = self._built_points()
-        index, counts, distances, truncated = torch.ops.spatial_hash._radius_knn(
-            self._points, radius, k, queries, self._batch, query_batch, metric, inclusive,
+        index, counts, distances, truncated = torch.ops.spatial_hash._radius_knn_v2(
+            self._built_points(), radius, k, queries, self._batch, query_batch, metric, inclusive,
             exclude_self, keep, squared, self._cells, self._cell_width,
         )  # fmt: skip
-        if needs_gradient(points, queries):
-            distances = padded_distances(points, queries, index, metric, squared)
         return NearestNeighbors(index, counts, distances, truncated)
 
     def _built_points(self) -> Tensor:

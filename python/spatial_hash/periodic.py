@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ._arguments import checked_arguments
-from ._derivatives import is_tracked
 
 
 class NeighborList(NamedTuple):
@@ -60,31 +59,10 @@ def neighbor_list(
         ``(i, j, shifts, vectors, count)``, as :class:`NeighborList` describes.
     """
     flags, pbc_tensor = _flags(pbc)
-    i, j, shifts, vectors, count = torch.ops.spatial_hash._neighbor_list(
+    i, j, shifts, vectors, count = torch.ops.spatial_hash._neighbor_list_v2(
         positions, cutoff, cell, flags, pbc_tensor, batch, half, max_pairs
     )
-    # The operator records no gradient. The vectors are linear in both inputs, so adding the same
-    # formula of zeros keeps their values and gives them every derivative.
-    if is_tracked(positions):
-        moves = _zeros_with_gradient(positions.to(vectors.dtype))
-        vectors = vectors + (moves.index_select(0, j + 1) - moves.index_select(0, i + 1))
-    if cell is not None and is_tracked(cell):
-        strain = (cell - cell.detach()).to(vectors.dtype)
-        if cell.dim() == 3 and batch is not None:
-            items = torch.cat([i.new_zeros([1]), batch.long()]).index_select(0, i + 1)
-            strain = torch.cat([strain, strain.new_zeros([1, cell.shape[1], cell.shape[2]])])
-            strain = strain.index_select(0, items)
-        # Not a matrix product, which autocast and TF32 would round. The mask keeps out the NaN
-        # that a division by the length of padding sends back.
-        vectors = vectors + (shifts.unsqueeze(2) * strain).sum(1).masked_fill(
-            (i < 0).unsqueeze(1), 0
-        )
     return NeighborList(i, j, shifts, vectors, count)
-
-
-def _zeros_with_gradient(positions: Tensor) -> Tensor:
-    """With a spare first row, for padding to read."""
-    return torch.cat([positions.new_zeros([1, positions.shape[1]]), positions - positions.detach()])
 
 
 def _flags(

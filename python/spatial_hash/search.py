@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import checked_arguments
-from ._derivatives import is_tracked
-from .indexing import gather
+from .edges import edge_index as edge_index
 
 
 class Neighbors(NamedTuple):
@@ -75,13 +74,10 @@ def radius_search(
         ``(index, row_splits, distances)``. Query ``q`` has the neighbours
         ``index[row_splits[q]:row_splits[q + 1]]``.
     """
-    derives = return_distances and needs_gradient(points, queries)
-    index, row_splits, distances = torch.ops.spatial_hash._radius_search(
+    index, row_splits, distances = torch.ops.spatial_hash._radius_search_v2(
         points, radius, queries, batch, query_batch, metric, inclusive, exclude_self,
-        return_distances and not derives, squared, sort, index_dtype,
+        return_distances, squared, sort, index_dtype,
     )  # fmt: skip
-    if derives:
-        distances = list_distances(points, queries, index, row_splits, metric, squared)
     return Neighbors(index, row_splits, distances)
 
 
@@ -115,89 +111,8 @@ def radius_knn(
         ``(index, counts, distances, truncated)``. ``index`` and ``distances`` are ``[Q, k]``,
         padded with -1 and infinity, and ``truncated`` is true where more were within the radius.
     """
-    index, counts, distances, truncated = torch.ops.spatial_hash._radius_knn(
-        points,
-        radius,
-        k,
-        queries,
-        batch,
-        query_batch,
-        metric,
-        inclusive,
-        exclude_self,
-        keep,
+    index, counts, distances, truncated = torch.ops.spatial_hash._radius_knn_v2(
+        points, radius, k, queries, batch, query_batch, metric, inclusive, exclude_self, keep,
         squared,
-    )
-    if needs_gradient(points, queries):
-        distances = padded_distances(points, queries, index, metric, squared)
+    )  # fmt: skip
     return NearestNeighbors(index, counts, distances, truncated)
-
-
-@checked_arguments
-def edge_index(neighbors: Neighbors) -> Tensor:
-    """The pairs that :func:`radius_search` found, as int64 ``[2, E]``.
-
-    Row 0 is the neighbour and row 1 the query, as PyTorch Geometric expects.
-    """
-    return torch.stack(
-        [neighbors.index.long(), _query_of_pairs(neighbors.index, neighbors.row_splits)]
-    )
-
-
-def _query_of_pairs(index: Tensor, row_splits: Tensor) -> Tensor:
-    return torch.repeat_interleave(row_splits.diff(), output_size=index.shape[0])
-
-
-# The operators record no gradient. Where one is needed, these derive the distances from the indices
-# with torch's own operators, which also serve second derivatives and models loaded from C++.
-
-
-def needs_gradient(points: Tensor, queries: Tensor | None) -> bool:
-    return is_tracked(points) or (queries is not None and is_tracked(queries))
-
-
-def list_distances(
-    points: Tensor,
-    queries: Tensor | None,
-    index: Tensor,
-    row_splits: Tensor,
-    metric: str,
-    squared: bool,
-) -> Tensor:
-    points = _real(points)
-    queries = points if queries is None else _real(queries)
-    centres = queries.index_select(0, _query_of_pairs(index, row_splits))
-    return _lengths(points.index_select(0, index) - centres, metric, squared)
-
-
-def padded_distances(
-    points: Tensor, queries: Tensor | None, index: Tensor, metric: str, squared: bool
-) -> Tensor:
-    points = _real(points)
-    queries = points if queries is None else _real(queries)
-    padding = index < 0
-    # A query that is not finite has only padding, and must not spread its NaN.
-    offsets = (gather(points, index) - queries.unsqueeze(1)).masked_fill(padding.unsqueeze(2), 0)
-    return _lengths(offsets, metric, squared).masked_fill(padding, float("inf"))
-
-
-def _real(points: Tensor) -> Tensor:
-    return points if points.dtype == torch.float64 else points.float()
-
-
-def _lengths(offsets: Tensor, metric: str, squared: bool) -> Tensor:
-    if metric == "Linf":
-        total = offsets.abs().amax(-1)
-    else:
-        # In the operators' order, x + (y + z), so that the sums are the same.
-        terms = (offsets * offsets if metric == "L2" else offsets.abs()).unbind(-1)
-        total = terms[-1]
-        for axis in range(len(terms) - 2, -1, -1):
-            total = terms[axis] + total
-    if metric != "L2":
-        return total * total if squared else total
-    if squared:
-        return total
-    # The root's slope at zero is infinite.
-    coincident = total == 0
-    return total.masked_fill(coincident, 1).sqrt().masked_fill(coincident, 0)

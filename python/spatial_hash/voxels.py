@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import checked_arguments
-from ._derivatives import is_tracked
-from .indexing import gather
+from .indexing import reduce_rows, take_rows
 
 
 class Voxels(NamedTuple):
@@ -93,37 +92,11 @@ def _reduce(features: Tensor, inverse: Tensor, counts: Tensor, reduce: str) -> T
         raise ValueError(f"features must have {points} rows, like points, got {features.shape}")
     if features.is_complex():
         raise TypeError(f"features must be real, got {features.dtype}")
-    rows = features if features.dim() == 2 else features.unsqueeze(-1).flatten(1)
-    shape = [voxels] + list(features.shape[1:])  # noqa: RUF005
-    if reduce == "first":
-        # Only the points' order matters, so one stand-in channel serves for all.
-        channel = inverse.new_zeros([points, 1], dtype=torch.float32)
-        first = torch.ops.spatial_hash._voxelize_features(channel, inverse, voxels, reduce)
-        if features.device != inverse.device:
-            raise ValueError(f"features must be on {inverse.device}, got {features.device}")
-        return gather(features, first.squeeze(1))
-
-    if not rows.is_floating_point():
-        wide = rows.float() if reduce == "mean" else rows.long()
-    else:
-        wide = rows if rows.element_size() >= 4 else rows.float()
-    if reduce in ["max", "min"]:
-        # As int64, the upper half of uint64 would rank lowest.
-        ranks = wide ^ (-0x7FFFFFFFFFFFFFFF - 1) if rows.dtype == torch.uint64 else wide
-        sources = torch.ops.spatial_hash._voxelize_features(ranks, inverse, voxels, reduce)
-        return wide.gather(0, sources).to(rows.dtype).view(shape)
-    result: Tensor = torch.ops.spatial_hash._voxelize_features(wide, inverse, voxels, reduce)
-    if is_tracked(rows):
-        result = result + _zeros_with_gradient(wide, inverse, counts, reduce == "mean")
-    return (result.to(rows.dtype) if rows.is_floating_point() else result).view(shape)
-
-
-def _zeros_with_gradient(rows: Tensor, inverse: Tensor, counts: Tensor, mean: bool) -> Tensor:
-    """The operator records no gradient. Torch's scatter does, and of zeros it is deterministic."""
-    voxels = counts.shape[0]
-    zeros = (rows - rows.detach()).nan_to_num(0.0)
-    # Points with no voxel go to a spare first row.
-    index = (inverse.long() + 1).unsqueeze(1).expand_as(rows)
-    sums = rows.new_zeros([voxels + 1, rows.shape[1]]).scatter_add(0, index, zeros)
-    sums = sums.narrow(0, 1, voxels)
-    return sums / counts.unsqueeze(1) if mean else sums
+    if features.device != inverse.device:
+        raise RuntimeError(
+            f"features must be on the device of points, {inverse.device}, got {features.device}"
+        )
+    if reduce != "first":
+        return reduce_rows(features, inverse, voxels, reduce)
+    first = torch.ops.spatial_hash._group_indices(inverse, voxels, 1)
+    return take_rows(features, first.squeeze(1), 0, False)

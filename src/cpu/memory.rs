@@ -19,6 +19,15 @@ pub fn prefetch<T>(items: &[T], index: usize) {
     prefetch_address(items.as_ptr().wrapping_add(index));
 }
 
+/// As `prefetch`, for `length` items from `start`. The processor itself follows a long row.
+#[inline(always)]
+pub fn prefetch_row<T>(items: &[T], start: usize, length: usize) {
+    let (first, bytes) = (items.as_ptr().wrapping_add(start).cast::<u8>(), length * size_of::<T>());
+    for line in 0..bytes.div_ceil(64).min(8) {
+        prefetch_address(first.wrapping_add(64 * line));
+    }
+}
+
 /// Any address is harmless.
 #[inline(always)]
 pub fn prefetch_address<T>(address: *const T) {

@@ -7,7 +7,23 @@ mod workers;
 
 pub use memory::{
     OutOfMemory, atomic_u64, ensure_room, make_room, physical_memory, prefer_huge_pages, prefetch,
-    prefetch_address,
+    prefetch_address, prefetch_row,
 };
 pub use per_process::PerProcess;
 pub use workers::Workers;
+
+/// Runs `work` with the widest vectors that are sure to pay. Only what is inlined into it gains, so
+/// mark the closure `#[inline(always)]`. Results are the same, since Rust fuses no operations.
+#[inline(always)]
+pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: the processor has the instructions.
+        return unsafe { with_avx2(work) };
+    }
+    work()
+}

@@ -22,16 +22,25 @@ use crate::points::{Cloud, ensure_length, with_real};
 use crate::search::{Ball, Cells, Metric, PairLimit};
 use crate::torch::{Call, Operator, empty, ensure_on};
 
-pub const OPERATORS: &[Operator] = &[Operator {
-    // `pbc_tensor`, if given, stands for `pbc`.
-    schema: "_neighbor_list(Tensor positions, float cutoff, Tensor? cell, int[] pbc, \
-             Tensor? pbc_tensor, Tensor? batch, bool half, SymInt? max_pairs) \
-             -> (Tensor i, Tensor j, Tensor shifts, Tensor vectors, Tensor count)",
-    // Only without `max_pairs`. The tag cannot tell, but a compiler sees that the shapes depend on
-    // the data then.
-    waits: false,
-    run: neighbor_list,
-}];
+// `pbc_tensor`, if given, stands for `pbc`. They wait only without `max_pairs`. The tag cannot tell,
+// but a compiler sees that the shapes depend on the data then.
+pub const OPERATORS: &[Operator] = &[
+    Operator {
+        schema: "_neighbor_list(Tensor positions, float cutoff, Tensor? cell, int[] pbc, \
+                 Tensor? pbc_tensor, Tensor? batch, bool half, SymInt? max_pairs) \
+                 -> (Tensor i, Tensor j, Tensor shifts, Tensor vectors, Tensor count)",
+        waits: false,
+        run: neighbor_list,
+    },
+    // The same with gradients, which saved models add to the first themselves.
+    Operator {
+        schema: "_neighbor_list_v2(Tensor positions, float cutoff, Tensor? cell, int[] pbc, \
+                 Tensor? pbc_tensor, Tensor? batch, bool half, SymInt? max_pairs) \
+                 -> (Tensor i, Tensor j, Tensor shifts, Tensor vectors, Tensor count)",
+        waits: false,
+        run: neighbor_list,
+    },
+];
 
 /// The most pairs of one list. Counting stops soon after this many.
 const MAX_PAIRS: u64 = 1 << 32;

@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use num_traits::Float;
 
-pub trait Real: Float + Pod + Send + Sync {
+pub trait Real: Float + Pod + Default + Send + Sync {
     /// Rounds to the nearest.
     fn of(value: f64) -> Self;
     fn of_integer(value: i64) -> Self;

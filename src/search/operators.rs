@@ -29,6 +29,24 @@ pub const OPERATORS: &[Operator] = &[
         waits: false,
         run: radius_knn,
     },
+    // The same with gradients, which saved models add to the two above themselves.
+    Operator {
+        schema: "_radius_search_v2(Tensor points, float radius, Tensor? queries, Tensor? batch, \
+                 Tensor? query_batch, str metric, bool inclusive, bool exclude_self, \
+                 bool return_distances, bool squared, str? sort, ScalarType index_dtype, \
+                 Tensor? cells=None, float cell_width=0.0) \
+                 -> (Tensor index, Tensor row_splits, Tensor distances)",
+        waits: true,
+        run: radius_search,
+    },
+    Operator {
+        schema: "_radius_knn_v2(Tensor points, float radius, int k, Tensor? queries, Tensor? batch, \
+                 Tensor? query_batch, str metric, bool inclusive, bool exclude_self, str keep, \
+                 bool squared, Tensor? cells=None, float cell_width=0.0) \
+                 -> (Tensor index, Tensor counts, Tensor distances, Tensor truncated)",
+        waits: false,
+        run: radius_knn,
+    },
     Operator {
         schema: "_hash_grid_build(Tensor points, float cell_width, Tensor? batch) -> Tensor cells",
         waits: false,

@@ -1,6 +1,7 @@
 //! The C interface between Rust and the shim. `torch_ops/abi.h` is its other half.
 
 use std::ffi::c_void;
+use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::{Result, anyhow, bail, ensure};
@@ -101,7 +102,20 @@ impl From<&'static Operator> for OperatorInfo {
 enum Failure {
     Runtime = 1,
     OutOfMemory,
+    Index,
 }
+
+/// An error that Python sees as an `IndexError`.
+#[derive(Debug)]
+pub struct IndexError(pub anyhow::Error);
+
+impl fmt::Display for IndexError {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+impl std::error::Error for IndexError {}
 
 /// All that validation asks of a tensor, fetched in one call.
 #[repr(C)]
@@ -112,6 +126,7 @@ pub(super) struct Description {
     pub element_count: usize,
     pub element_bytes: usize,
     dtype_name: Text,
+    dtype: i32,
     device: i32,
     pub contiguous: bool,
     pub is_unique: bool,
@@ -159,9 +174,19 @@ pub fn empty(shape: &[usize], kind: Kind, device: Device) -> Result<Tensor> {
         Kind::BFloat16 => 15,
         _ => bail!("internal error: cannot allocate {kind:?}"),
     };
+    allocate(shape, dtype, kind.elt_size_in_bytes(), device)
+}
+
+/// As `empty`, with the dtype of another tensor, which need not have a `Kind`.
+pub fn empty_as(shape: &[usize], like: &Tensor, device: Device) -> Result<Tensor> {
+    let Description { dtype, element_bytes, .. } = Description::of(like);
+    allocate(shape, dtype, element_bytes, device)
+}
+
+fn allocate(shape: &[usize], dtype: i32, element_bytes: usize, device: Device) -> Result<Tensor> {
     let device = match device {
         Device::Cpu => {
-            let bytes = shape.iter().copied().fold(kind.elt_size_in_bytes(), usize::saturating_mul);
+            let bytes = shape.iter().copied().fold(element_bytes, usize::saturating_mul);
             crate::cpu::ensure_room(bytes)?;
             -1
         }
@@ -220,6 +245,12 @@ unsafe extern "C" {
         error: &mut Text,
     ) -> bool;
     safe fn spatial_hash_current_stream(device: i32, stream: &mut *mut c_void) -> bool;
+    safe fn spatial_hash_is_deterministic() -> bool;
+}
+
+/// Whether `torch.use_deterministic_algorithms` is on.
+pub fn is_deterministic() -> bool {
+    spatial_hash_is_deterministic()
 }
 
 /// The `CUstream` that torch uses on this thread for a CUDA device.
@@ -314,7 +345,11 @@ fn describe(operator: &Operator, error: &anyhow::Error) -> (Failure, String) {
         Some(TchError::Torch(text))
             if text.contains("out of memory") || text.contains("can't allocate memory")
     );
-    let failure = if out_of_memory { Failure::OutOfMemory } else { Failure::Runtime };
+    let failure = match (out_of_memory, error.is::<IndexError>()) {
+        (true, _) => Failure::OutOfMemory,
+        (_, true) => Failure::Index,
+        _ => Failure::Runtime,
+    };
     (failure, message.replace("Internal torch error: ", ""))
 }
 

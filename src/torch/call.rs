@@ -13,10 +13,10 @@ pub struct Operator {
 }
 
 impl Operator {
-    /// The name that users know, without the underscore of an operator that backs a public one.
+    /// The name that users know, without the underscore and the version of a private operator.
     pub fn name(&self) -> &'static str {
         let name = self.schema.split('(').next().unwrap_or_default();
-        name.trim_start_matches('_')
+        name.trim_start_matches('_').trim_end_matches("_v2")
     }
 
     /// Runs it from another operator, given every argument of its schema.

@@ -5,6 +5,8 @@ mod call;
 mod tensor;
 
 pub(crate) use abi::export_operators;
-pub use abi::{OperatorInfo, Request, current_stream, empty, fill};
+pub use abi::{
+    IndexError, OperatorInfo, Request, current_stream, empty, empty_as, fill, is_deterministic,
+};
 pub use call::{Call, Operator, Value};
 pub use tensor::{TensorExt, ensure_on, number};

@@ -1,8 +1,7 @@
-//! `voxelize`: one operator numbers the voxels, and another reduces their features.
+//! `voxelize`: numbering the voxels. `scatter` reduces their features.
 
 pub mod assign;
-pub mod fixed_point;
-pub mod reduce;
+mod features;
 
 use crate::torch::Operator;
 
@@ -18,6 +17,6 @@ pub const OPERATORS: &[Operator] = &[
         schema: "_voxelize_features(Tensor features, Tensor inverse, SymInt voxels, str reduce) \
                  -> Tensor",
         waits: false,
-        run: reduce::run,
+        run: features::run,
     },
 ];

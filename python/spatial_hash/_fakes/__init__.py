@@ -4,7 +4,9 @@ from .. import _library as _library
 from . import containers as containers
 from . import first_within as first_within
 from . import hashmap as hashmap
+from . import pair_gradients as pair_gradients
 from . import periodic as periodic
 from . import search as search
+from . import segments as segments
 from . import spatial_table as spatial_table
 from . import voxelize as voxelize

@@ -5,6 +5,7 @@ from .register import register_fake
 
 
 @register_fake("spatial_hash::_neighbor_list")
+@register_fake("spatial_hash::_neighbor_list_v2")
 def _neighbor_list(
     positions: Tensor,
     cutoff: float,

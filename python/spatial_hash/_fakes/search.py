@@ -25,6 +25,7 @@ def neighbor_lists(
 
 
 @register_fake("spatial_hash::_radius_search_coded")
+@register_fake("spatial_hash::_radius_search_v2_coded")
 def _radius_search(
     points: Tensor,
     radius: float,
@@ -45,6 +46,7 @@ def _radius_search(
 
 
 @register_fake("spatial_hash::_radius_knn")
+@register_fake("spatial_hash::_radius_knn_v2")
 def _radius_knn(
     points: Tensor, radius: float, k: int, queries: Tensor | None, *options: object
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:

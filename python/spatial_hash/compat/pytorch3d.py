@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from .._arguments import checked_arguments
-from .._derivatives import is_tracked
 from ..indexing import gather
 
 
@@ -61,14 +60,13 @@ def ball_query(
     if width <= 3 and 0 < K <= 65536 and 0 < abs(radius) < float("inf"):
         # The original sums the squares from left to right, and this search from right to left.
         points, queries = points.flip(1), queries.flip(1)
-        index, _, dists, _ = torch.ops.spatial_hash._radius_knn(
+        index, _, dists, _ = torch.ops.spatial_hash._radius_knn_v2(
             points, abs(radius), K, queries, batch, query_batch, "L2", False, False, "first", True
         )
-        index = index.long()
-        derives = is_tracked(p1) or is_tracked(p2)
+        index, derives = index.long(), False
     else:
         pairs = torch.ops.spatial_hash._first_within(
-            points, queries, radius, True, K, batch, query_batch, False
+            points.detach(), queries.detach(), radius, True, K, batch, query_batch, False
         )
         index = _padded(pairs, queries.shape[0], K)
         dists, derives = index, True
@@ -94,7 +92,6 @@ def _flat(name: str, clouds: Tensor, lengths: Tensor | None) -> tuple[Tensor, Te
     # Before the copies below. A compiled graph must not depend on the size.
     if not torch.compiler.is_compiling() and count * rows > 1 << 30:
         raise ValueError(f"p1 and p2 must each hold at most {1 << 30} points, got {count * rows}")
-    clouds = clouds.detach()
     if lengths is not None:
         if lengths.dim() != 1 or lengths.shape[0] != count:
             raise ValueError(f"{name} must have shape [{count}], got {lengths.shape}")

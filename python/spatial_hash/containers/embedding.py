@@ -193,8 +193,8 @@ class HashEmbedding(Container, torch.nn.Embedding):
         weight = self.weight
         if not (weight.requires_grad and torch.is_grad_enabled()):
             return read_rows(weight, rows, 0)
-        if complete:
-            vectors = torch.embedding(weight, rows, sparse=self.sparse)
+        if complete and self.sparse:
+            vectors = torch.embedding(weight, rows, sparse=True)
         elif self.sparse:
             # Even a zero in a sparse gradient would make an optimizer step that row.
             found = (rows >= 0).nonzero()[:, 0]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.jit import is_scripting
 
-from .._derivatives import has_hidden_derivative
+from ..indexing import take_rows
 from .optimizers import follow_rows
 
 
@@ -19,29 +19,7 @@ def version_of(tensor: Tensor) -> int:
 
 def read_rows(buffer: Tensor, rows: Tensor, fill: int | float) -> Tensor:
     """`buffer[rows]` for int32 `rows` of shape `[N]`, with `fill` at -1. Differentiable."""
-    tracked = buffer.requires_grad and torch.is_grad_enabled()
-    if not is_scripting():
-        tracked = tracked or has_hidden_derivative(buffer)
-    # TorchScript gives a number to an operator only once it knows which kind it is.
-    if tracked:
-        found = _read_with_gradient(buffer, rows, float(fill) if isinstance(fill, int) else fill)
-    elif isinstance(fill, int):
-        found = torch.ops.spatial_hash._hashmap_gather(buffer, rows, fill)
-    else:
-        found = torch.ops.spatial_hash._hashmap_gather(buffer, rows, fill)
-    return found
-
-
-def _read_with_gradient(buffer: Tensor, rows: Tensor, fill: float) -> Tensor:
-    if buffer.size(0) == 0:
-        buffer = torch.cat([buffer, buffer.new_zeros([1] + list(buffer.shape[1:]))])  # noqa: RUF005
-    # Unlike that of `index_select`, the gradient of `embedding` is summed in a fixed order.
-    real = torch.view_as_real(buffer) if buffer.is_complex() else buffer
-    shape = list(real.shape)
-    shape[0] = rows.size(0)
-    found = torch.embedding(real.reshape(real.size(0), -1), rows.clamp(min=0)).view(shape)
-    found = torch.view_as_complex(found) if buffer.is_complex() else found
-    return fill_rows(found, rows < 0, fill)
+    return take_rows(buffer, rows, fill, False)
 
 
 def fill_rows(tensor: Tensor, mask: Tensor, fill: float) -> Tensor:

@@ -2,7 +2,6 @@
 //!
 //! Saved TorchScript models call them, so their schemas are as fixed as the public ones.
 
-mod gather;
 mod growth;
 mod last_occurrences;
 mod restore;
@@ -12,22 +11,35 @@ use tch::{Device, Tensor};
 
 use super::layout;
 use crate::cuda::{Kernels, Program, Stream, kernels, shared_constants};
+use crate::segments::{Index, gather::gather};
 use crate::torch::{Call, Operator, TensorExt, ensure_on};
 
 pub const OPERATORS: &[Operator] = &[
-    gather::GATHER,
+    GATHER,
     growth::ROWS_NEEDED,
     growth::FORBID_CAPTURE,
     last_occurrences::LAST_OCCURRENCES,
     restore::RESTORE,
 ];
 
+/// The form of `_gather` that saved models call, where they need no gradient.
+const GATHER: Operator = Operator {
+    schema: "_hashmap_gather(Tensor value_buffer, Tensor indices, Scalar fill) -> Tensor",
+    waits: false,
+    run: |call| {
+        let buffer: &Tensor = call.get("value_buffer")?;
+        let indices = indices(call, buffer.place(), "value_buffer")?;
+        ensure!(buffer.dim() > 0, "value_buffer must have shape [capacity, ...], got []");
+        let index = Index::new("indices", &indices, buffer.shape()[0] as usize)?;
+        Ok(vec![gather(buffer, &index, call.get("fill")?)?])
+    },
+};
+
 shared_constants! {
     const THREADS: u32 = 256;
 }
 
 kernels! {
-    gather_rows(gather::GatherRows);
     count_refused(growth::CountRefused);
     reset_latest(last_occurrences::Occurrences);
     raise_latest(last_occurrences::Occurrences);

@@ -1,32 +1,34 @@
-//! Sums a few float32 channels, such as coordinates or colours, without sorting the points.
+//! Sums a few float32 channels, such as coordinates or colours, without sorting the terms.
 //!
-//! Integers add up to the same in any order. A first pass finds each voxel's count and, for each
+//! Integers add up to the same in any order. A first pass finds each row's count and, for each
 //! channel, its largest magnitude. Those give the finest unit in which the sum fits 63 bits, and a
 //! second pass adds whole units. The fractions, which few terms have, go likewise to a second
 //! integer. A term thus keeps at least 65 bits below the largest, more than a sum in float64 would.
-//! `kernels/voxelize/fixed_point.cu` has the same arithmetic.
+//! `kernels/segments/fixed_point.cu` has the same arithmetic.
 
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
-use super::reduce::{Job, MEAN};
+use super::reduce::MEAN;
+use super::values::Values;
+use super::{DeviceIndex, Index};
 use crate::cpu::Workers;
 use crate::cuda::{DevicePtr, Grid, Program, Stream};
 use crate::cuda::{kernel_struct, kernels, shared_constants};
 use crate::torch::{TensorExt, empty};
 
-/// Each channel costs two passes and 20 bytes a voxel. With more of them, one sort is cheaper.
-pub const MAX_CHANNELS: usize = 6;
+/// Each channel costs two passes and 20 bytes a row. With more of them, one sort is cheaper.
+const MAX_CHANNELS: usize = 6;
 
 shared_constants! {
     const THREADS: u32 = 256;
-    /// The points of a tile that one thread combines before it touches a voxel's totals.
+    /// The terms of a tile that one thread combines before it touches a row's totals.
     const RUN: u32 = 8;
     const INFINITY_BITS: u32 = f32::INFINITY.to_bits();
     const NAN_BITS: u32 = 0x7fc0_0000;
 }
 
-/// One channel of one voxel.
+/// One channel of one row.
 #[derive(Clone, Copy)]
 struct Scale {
     /// The bits of the largest magnitude. NaN ranks above infinity.
@@ -75,49 +77,62 @@ fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
 }
 
-/// The result has at least one element.
-pub fn sum(job: &Job, result: &mut Tensor) -> Result<()> {
-    // Two totals for each result, then for each voxel its peaks and its count.
-    let (totals, scales) = (job.voxels * job.channels, job.voxels * (job.channels + 1));
+pub fn suits(values: &Values, reduction: u32) -> bool {
+    values.kind == Kind::Float && reduction <= MEAN && values.channels <= MAX_CHANNELS
+}
+
+/// The means if there are `counts` to write. The result has at least one element.
+pub fn sum(
+    values: &Values,
+    index: &Index,
+    result: &mut Tensor,
+    counts: Option<&mut Tensor>,
+) -> Result<()> {
+    // Two totals for each result, then for each row its peaks and its count.
+    let (rows, channels) = (index.limit, values.channels);
+    let (totals, scales) = (rows * channels, rows * (channels + 1));
     let length = 2 * totals + scales.div_ceil(2);
     let mut scratch = empty(&[length], Kind::Int64, result.place())?;
     if result.place() == Device::Cpu {
         let (totals, scales) = scratch.as_mut_slice::<i64>()?.split_at_mut(2 * totals);
-        let totals = totals.as_chunks_mut().0;
-        return on_cpu(job, totals, bytemuck::cast_slice_mut(scales), result.as_mut_slice()?);
+        let (totals, scales) = (totals.as_chunks_mut().0, bytemuck::cast_slice_mut(scales));
+        on_cpu(values, index, (totals, scales), result.as_mut_slice()?, counts.is_some())?;
+        if let Some(counts) = counts {
+            let counts = counts.as_mut_slice()?.iter_mut();
+            counts.zip(scales.chunks(channels + 1)).for_each(|(count, row)| *count = row[channels]);
+        }
+        return Ok(());
     }
 
-    let kernels = Stream::current(result.place())?.load(&PROGRAM, &[job.channels as u32])?;
+    let kernels = Stream::current(result.place())?.load(&PROGRAM, &[channels as u32])?;
     let start = DevicePtr::of(&scratch);
     let sums = Sums {
-        features: DevicePtr::of(&job.features),
-        inverse: DevicePtr::of(&job.inverse),
+        index: index.on_gpu(),
+        values: DevicePtr::of(&values.tensor),
         totals: start,
         fractions: start.offset(totals),
         scales: start.offset(2 * totals),
         result: DevicePtr::of(result),
-        points: job.points as u32,
-        voxels: job.voxels as u32,
-        is_mean: job.reduction == MEAN,
+        counts: DevicePtr::of_optional(counts.as_deref()),
     };
-    let each_run = Grid::covering(job.points.div_ceil(RUN as usize), THREADS);
+    let each_run = Grid::covering(index.length.div_ceil(RUN as usize), THREADS);
     kernels.stream.zero(start, length)?;
     kernels.launch(find_scales, each_run, sums)?;
     kernels.launch_early(add_terms, each_run, sums)?;
     kernels.launch_early(write_sums, Grid::covering(totals, THREADS), sums)
 }
 
-/// Each thread reads all of `inverse` and sums its own share of the voxels.
+/// Each thread reads all of the index and sums its own share of the rows.
 fn on_cpu(
-    job: &Job,
-    totals: &mut [[i64; 2]],
-    scales: &mut [u32],
+    values: &Values,
+    index: &Index,
+    (totals, scales): (&mut [[i64; 2]], &mut [u32]),
     result: &mut [f32],
+    is_mean: bool,
 ) -> Result<()> {
-    let (features, inverse): (&[f32], &[u32]) = (job.features.as_slice()?, job.inverse.as_slice()?);
-    let (channels, is_mean) = (job.channels, job.reduction == MEAN);
-    let workers = Workers::new(features.len() > 1 << 16)?;
-    let share = job.voxels.div_ceil(workers.count());
+    let (channels, values): (_, &[f32]) = (values.channels, values.tensor.as_slice()?);
+    let workers = Workers::new(values.len() > 1 << 16)?;
+    let (share, index) = (index.limit.div_ceil(workers.count()), index.on_cpu()?);
     let shares = result
         .chunks_mut(share * channels)
         .zip(totals.chunks_mut(share * channels))
@@ -126,32 +141,32 @@ fn on_cpu(
     workers.for_each(shares, |(((result, totals), scales), first)| {
         totals.fill([0; 2]);
         scales.fill(0);
-        let voxels = result.len() / channels;
-        let own_points = || {
-            let numbered = inverse.iter().map(|&voxel| (voxel as usize).wrapping_sub(first));
-            numbered.zip(features.chunks_exact(channels)).filter(|&(voxel, _)| voxel < voxels)
+        let rows = result.len() / channels;
+        let own_terms = || {
+            let numbered = (0..).map(|position| index.at(position).wrapping_sub(first));
+            numbered.zip(values.chunks_exact(channels)).filter(|&(row, _)| row < rows)
         };
-        for (voxel, values) in own_points() {
-            let row = &mut scales[voxel * (channels + 1)..][..channels + 1];
-            for (peak, value) in row.iter_mut().zip(values) {
+        for (row, values) in own_terms() {
+            let scales = &mut scales[row * (channels + 1)..][..channels + 1];
+            for (peak, value) in scales.iter_mut().zip(values) {
                 *peak = value.abs().to_bits().max(*peak);
             }
-            row[channels] += 1;
+            scales[channels] += 1;
         }
-        let scales_of = |voxel: usize| {
-            let row = &scales[voxel * (channels + 1)..][..channels + 1];
-            row[..channels].iter().map(|&peak| Scale { peak, count: row[channels] })
+        let scales_of = |row: usize| {
+            let scales = &scales[row * (channels + 1)..][..channels + 1];
+            scales[..channels].iter().map(|&peak| Scale { peak, count: scales[channels] })
         };
-        for (voxel, values) in own_points() {
-            let totals = &mut totals[voxel * channels..][..channels];
-            for ((total, scale), &value) in totals.iter_mut().zip(scales_of(voxel)).zip(values) {
+        for (row, values) in own_terms() {
+            let totals = &mut totals[row * channels..][..channels];
+            for ((total, scale), &value) in totals.iter_mut().zip(scales_of(row)).zip(values) {
                 let [whole, fraction] = scale.term(value);
                 *total = [total[0] + whole, total[1] + fraction];
             }
         }
-        let rows = result.chunks_mut(channels).zip(totals.chunks(channels));
-        for (voxel, (row, totals)) in rows.enumerate() {
-            for ((result, scale), &total) in row.iter_mut().zip(scales_of(voxel)).zip(totals) {
+        let results = result.chunks_mut(channels).zip(totals.chunks(channels));
+        for (row, (results, totals)) in results.enumerate() {
+            for ((result, scale), &total) in results.iter_mut().zip(scales_of(row)).zip(totals) {
                 *result = scale.result(total, is_mean);
             }
         }
@@ -161,15 +176,14 @@ fn on_cpu(
 
 kernel_struct! {
     struct Sums {
-        features: DevicePtr<f32>,
-        inverse: DevicePtr<u32>,
+        index: DeviceIndex,
+        values: DevicePtr<f32>,
         totals: DevicePtr<u64>,
         fractions: DevicePtr<u64>,
         scales: DevicePtr<u32>,
         result: DevicePtr<f32>,
-        points: u32,
-        voxels: u32,
-        is_mean: bool,
+        /// Null for a sum.
+        counts: DevicePtr<u32>,
     }
 }
 
@@ -180,7 +194,7 @@ kernels! {
 }
 
 pub static PROGRAM: Program = Program {
-    file: "voxelize/fixed_point.cu",
+    file: "segments/fixed_point.cu",
     settings: &["CHANNELS"],
     samples: &[&[1], &[MAX_CHANNELS as u32]],
     declares: &[constants, kernels],

@@ -1,17 +1,19 @@
-// src/voxelize/fixed_point.rs explains the arithmetic.
+// src/segments/fixed_point.rs explains the arithmetic.
+
+#include "segments/index.cuh"
 
 constexpr u32 TILE = RUN * THREADS;
-constexpr u32 NO_VOXEL = ~0u;
+constexpr u32 NONE = (u32)NO_ROW;
 
 DEVICE f64 power_of_two(i32 exponent) { return __hiloint2double((exponent + 1023) << 20, 0); }
 
-DEVICE u32* scales_of(const Sums& job, u32 voxel) { return job.scales + (u64)voxel * (CHANNELS + 1); }
+DEVICE u32* scales_of(const Sums& job, u32 row) { return job.scales + (u64)row * (CHANNELS + 1); }
 
 struct Scale {
   u32 peak, count;
 
-  static DEVICE Scale of(const Sums& job, u32 voxel, u32 channel) {
-    return {scales_of(job, voxel)[channel], scales_of(job, voxel)[CHANNELS]};
+  static DEVICE Scale of(const Sums& job, u32 row, u32 channel) {
+    return {scales_of(job, row)[channel], scales_of(job, row)[CHANNELS]};
   }
 
   DEVICE i32 term_bits() const { return 31 + __clz(max(count, 1u) - 1); }
@@ -39,38 +41,39 @@ struct Scale {
   }
 };
 
-// `RUN` points of a tile, in an order that puts a voxel's points together. A scan has few voxels
+// `RUN` terms of a tile, in an order that puts a row's terms together. A scan has few voxels
 // in a tile, so that saves most atomics. It need not be exact, and varies between runs.
 struct Run {
-  u32 voxels[RUN];
+  u32 rows[RUN];
   f32 values[RUN];
 
-  // Whether this is the last of the consecutive points of a voxel.
+  // Whether this is the last of the consecutive terms of a row.
   DEVICE bool ends_at(u32 i) const {
-    return voxels[i] != NO_VOXEL && (i == RUN - 1 || voxels[i + 1] != voxels[i]);
+    return rows[i] != NONE && (i == RUN - 1 || rows[i + 1] != rows[i]);
   }
 };
 
 // Calls `visit(run, channel)` so as to cover this block's tile. It reads only the call's inputs.
 template <class Visit>
 DEVICE void visit_runs(const Sums& job, Visit visit) {
-  // A counting sort by the voxel's lowest bits.
-  __shared__ u32 starts[TILE], sorted_voxels[TILE];
+  // A counting sort by the row's lowest bits.
+  __shared__ u32 starts[TILE], sorted_rows[TILE];
   __shared__ u16 sorted_offsets[TILE];
   const u32 start = blockIdx.x * TILE;
-  u32 voxels[RUN], places[RUN];
+  IndexReader index{job.index};
+  u32 rows[RUN], places[RUN];
 #pragma unroll
   for (u32 i = 0; i < RUN; ++i) {
     const u32 offset = i * THREADS + threadIdx.x;
-    voxels[i] = start + offset < job.points ? job.inverse[start + offset] : NO_VOXEL;
+    rows[i] = index[start + offset];
     starts[offset] = 0;
-    sorted_voxels[offset] = NO_VOXEL;
+    sorted_rows[offset] = NONE;
     sorted_offsets[offset] = 0;
   }
   __syncthreads();
 #pragma unroll
   for (u32 i = 0; i < RUN; ++i) {
-    if (voxels[i] < job.voxels) places[i] = atomicAdd(&starts[voxels[i] % TILE], 1);
+    if (rows[i] != NONE) places[i] = atomicAdd(&starts[rows[i] % TILE], 1);
   }
   __syncthreads();
   u32* const own = starts + RUN * threadIdx.x;
@@ -83,9 +86,9 @@ DEVICE void visit_runs(const Sums& job, Visit visit) {
   __syncthreads();
 #pragma unroll
   for (u32 i = 0; i < RUN; ++i) {
-    if (voxels[i] >= job.voxels) continue;
-    const u32 place = starts[voxels[i] % TILE] + places[i];
-    sorted_voxels[place] = voxels[i];
+    if (rows[i] == NONE) continue;
+    const u32 place = starts[rows[i] % TILE] + places[i];
+    sorted_rows[place] = rows[i];
     sorted_offsets[place] = i * THREADS + threadIdx.x;
   }
   __syncthreads();
@@ -97,8 +100,8 @@ DEVICE void visit_runs(const Sums& job, Visit visit) {
     Run run;
 #pragma unroll
     for (u32 i = 0; i < RUN; ++i) {
-      run.voxels[i] = sorted_voxels[first + i];
-      run.values[i] = job.features[(u64)(start + sorted_offsets[first + i]) * CHANNELS + channel];
+      run.rows[i] = sorted_rows[first + i];
+      run.values[i] = job.values[(u64)(start + sorted_offsets[first + i]) * CHANNELS + channel];
     }
     visit(run, channel);
   }
@@ -113,8 +116,8 @@ KERNEL(THREADS) find_scales(Sums job) {
       peak = max(peak, __float_as_uint(run.values[i]) & ~(1u << 31));
       ++count;
       if (!run.ends_at(i)) continue;
-      atomicMax(&scales_of(job, run.voxels[i])[channel], peak);
-      if (channel == 0) atomicAdd(&scales_of(job, run.voxels[i])[CHANNELS], count);
+      atomicMax(&scales_of(job, run.rows[i])[channel], peak);
+      if (channel == 0) atomicAdd(&scales_of(job, run.rows[i])[CHANNELS], count);
       peak = count = 0;
     }
   });
@@ -127,14 +130,14 @@ KERNEL(THREADS) add_terms(Sums job) {
     Scale scales[RUN];
 #pragma unroll
     for (u32 i = 0; i < RUN; ++i) {
-      scales[i] = Scale::of(job, run.voxels[i] == NO_VOXEL ? 0 : run.voxels[i], channel);
+      scales[i] = Scale::of(job, run.rows[i] == NONE ? 0 : run.rows[i], channel);
     }
     i64 total = 0, fractions = 0;
 #pragma unroll
     for (u32 i = 0; i < RUN; ++i) {
-      if (run.voxels[i] != NO_VOXEL) scales[i].add_term(run.values[i], total, fractions);
+      if (run.rows[i] != NONE) scales[i].add_term(run.values[i], total, fractions);
       if (!run.ends_at(i)) continue;
-      const u64 element = (u64)run.voxels[i] * CHANNELS + channel;
+      const u64 element = (u64)run.rows[i] * CHANNELS + channel;
       atomicAdd(&job.totals[element], total);
       if (fractions) atomicAdd(&job.fractions[element], fractions);
       total = fractions = 0;
@@ -144,8 +147,9 @@ KERNEL(THREADS) add_terms(Sums job) {
 
 KERNEL(THREADS) write_sums(Sums job) {
   await_previous_kernel();
-  const u64 element = thread_id(), voxel = element / CHANNELS;
-  if (voxel >= job.voxels) return;
-  const Scale scale = Scale::of(job, voxel, element % CHANNELS);
-  job.result[element] = scale.result(job.totals[element], job.fractions[element], job.is_mean);
+  const u64 element = thread_id(), row = element / CHANNELS;
+  if (row >= job.index.limit) return;
+  const Scale scale = Scale::of(job, row, element % CHANNELS);
+  job.result[element] = scale.result(job.totals[element], job.fractions[element], job.counts);
+  if (job.counts && element % CHANNELS == 0) job.counts[row] = scale.count;
 }

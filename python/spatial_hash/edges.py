@@ -1,0 +1,45 @@
+"""The pairs of any search, as graph libraries take them."""
+
+import torch
+from torch import Tensor
+
+from ._arguments import checked_arguments
+
+
+@checked_arguments
+def edge_index(
+    neighbors: tuple[Tensor, Tensor, Tensor]
+    | tuple[Tensor, Tensor, Tensor, Tensor]
+    | tuple[Tensor, Tensor, Tensor, Tensor, Tensor],
+) -> Tensor:
+    """The pairs that a search found, in their order and without padding, as int64 ``[2, E]``.
+
+    Row 0 is the neighbour and row 1 the query, as PyTorch Geometric expects.
+
+    Args:
+        neighbors: the result of :func:`radius_search`, :func:`radius_knn`, :func:`neighbor_list`,
+            a grid's search or an Open3D drop-in. A neighbour list gives ``[j, i]``. On CUDA the
+            call waits for the device, once, unless the result has row splits.
+    """
+    # TorchScript tells the members of a union apart only by their types.
+    if torch.jit.is_scripting():
+        if torch.jit.isinstance(neighbors, tuple[Tensor, Tensor, Tensor]):
+            return _edges(neighbors[0], neighbors[1], 3)
+        if torch.jit.isinstance(neighbors, tuple[Tensor, Tensor, Tensor, Tensor]):
+            return _edges(neighbors[0], neighbors[1], 4)
+        return _edges(neighbors[0], neighbors[1], 5)
+    if not isinstance(neighbors, tuple) or not 3 <= len(neighbors) <= 5:
+        raise TypeError(f"neighbors must be the result of a search, got {type(neighbors).__name__}")
+    return _edges(neighbors[0], neighbors[1], len(neighbors))
+
+
+def _edges(first: Tensor, second: Tensor, fields: int) -> Tensor:
+    if first.is_floating_point():
+        raise TypeError(f"neighbors must begin with an index, got {first.dtype}")
+    if first.dim() != 1:
+        edges: Tensor = torch.ops.spatial_hash._edge_index_padded(first, None)
+    elif fields == 3:
+        edges = torch.ops.spatial_hash._edge_index(first, second)
+    else:
+        edges = torch.ops.spatial_hash._edge_index_padded(second, first)
+    return edges

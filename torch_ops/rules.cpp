@@ -1,0 +1,289 @@
+// The rule of each operator that has a derivative. First derivatives are kernels of ours. Those of
+// the pairs' backward passes are formulas, which hold a value for each pair.
+#include <ATen/TensorOperators.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/view_as_complex.h>
+#include <ATen/ops/view_as_real.h>
+
+#include <map>
+
+#include "derivatives.h"
+
+namespace spatial_hash {
+namespace {
+
+using c10::IValue;
+const IValue none;
+
+// The first result of one of our operators.
+Tensor call(const std::string& name, torch::jit::Stack stack) {
+  c10::Dispatcher::singleton().findSchemaOrThrow(("spatial_hash::" + name).c_str(), "").callBoxed(stack);
+  return stack[0].toTensor();
+}
+
+Tensor gather(const Tensor& values, const IValue& index) {
+  return call("_gather", {values, index, 0, false});
+}
+
+// The kernels compute half types in float32.
+Tensor widened(const Tensor& tensor) {
+  return tensor.scalar_type() == at::kDouble ? tensor : tensor.to(at::kFloat);
+}
+
+// Keeps the number of rows of an input that is not saved.
+auto remember_rows(const char* input) {
+  return [=](Operands& x) {
+    x.set("rows", x.tensor(input).sym_size(0));
+    return true;
+  };
+}
+
+// Moving values.
+
+Tensor gather_backward(const Operands& x, const Tensor& gradient, size_t) {
+  if (gradient.is_complex()) {
+    return at::view_as_complex(gather_backward(x, at::view_as_real(gradient.resolve_conj()), 0));
+  }
+  const Tensor index = x.tensor("index").unsqueeze(-1);
+  return call("_gather_sum_transposed", {widened(gradient), index, none, none, x["rows"]});
+}
+
+Tensor scatter_backward(const Operands& x, const Tensor& gradient, size_t) {
+  if (x["reduce"].toStringView() == "sum") return gather(gradient, x["index"]);
+  return call("_scatter_backward", {gradient, x["index"], x["detail"], x["reduce"]});
+}
+
+// What a scatter gives for other values, with each extreme taken from the same position.
+Tensor scatter_alike(const Operands& x, const Tensor& values, size_t) {
+  const std::string_view reduce = x["reduce"].toStringView();
+  const Tensor index = x.tensor("index"), sources = x.tensor("detail");
+  if (reduce == "sum" || reduce == "mean") return call("_scatter", {values, index, x["size"], x["reduce"]});
+  // Position -1 reads a row of zeros.
+  const Tensor rows = values.unsqueeze(0).flatten(0, index.dim());
+  auto shape = rows.sym_sizes().vec();
+  shape[0] = 1;
+  return at::cat({rows.new_zeros_symint(shape), rows}).gather(0, sources.to(at::kLong) + 1);
+}
+
+Tensor gather_sum(const Operands& x, const IValue& values, const IValue& weights) {
+  return call("_gather_sum", {values, x["index"], weights, x["row_splits"]});
+}
+
+Tensor transposed(const Operands& x, const IValue& values, const IValue& weights, const IValue& size) {
+  return call("_gather_sum_transposed", {values, x["index"], weights, x["row_splits"], size});
+}
+
+Tensor pair_dots(const Operands& x, const IValue& values, const IValue& row_values) {
+  return call("_pair_dots", {values, x["index"], row_values, x["row_splits"]});
+}
+
+// Distances.
+
+// The two ends of each pair, both -1 in padding.
+struct Ends {
+  Tensor i, j;
+
+  Tensor differences(const Tensor& points) const { return gather(points, j) - gather(points, i); }
+
+  Tensor differences_backward(const Tensor& gradient, const IValue& size) const {
+    return call("_vectors_backward", {gradient, i, j, size});
+  }
+};
+
+// The pairs of a search, whose queries are the last of its points.
+class Distances {
+ public:
+  explicit Distances(const Operands& x)
+      : metric_(x["metric"].toStringView()), squared_(x["squared"].toBool()) {
+    const Tensor points = x.tensor("points"), index = x.tensor("index"), splits = x.tensor("row_splits");
+    size_ = points.sym_size(0);
+    if (splits.defined()) {
+      ends_ = {call("_edge_index", {index, splits}).select(0, 1) + (size_ - splits.sym_size(0) + 1), index};
+    } else {
+      const Tensor queries = at::arange(index.sym_size(0), index.options()) + (size_ - index.sym_size(0));
+      ends_ = {queries.unsqueeze(1).where(index >= 0, -1), index};
+    }
+    offsets_ = ends_.differences(points);
+  }
+
+  // How the distances change as the points move.
+  Tensor changes(const Tensor& moves) const { return (slopes() * ends_.differences(moves)).sum(-1); }
+
+  // How the gradient in the points changes as they move, given that in the distances.
+  Tensor gradient_changes(const Tensor& moves, const Tensor& gradient) const {
+    return ends_.differences_backward(gradient.unsqueeze(-1) * turns(ends_.differences(moves)), size_);
+  }
+
+ private:
+  Tensor slopes() const {
+    if (metric_ == "L2") return squared_ ? 2 * offsets_ : offsets_ * inverse_lengths();
+    return squared_ ? 2 * signs() * (signs() * offsets_).sum(-1, true) : signs();
+  }
+
+  // How the slopes change with the offsets.
+  Tensor turns(const Tensor& changes) const {
+    if (metric_ != "L2") return (squared_ ? 2 : 0) * signs() * (signs() * changes).sum(-1, true);
+    if (squared_) return 2 * changes;
+    const Tensor inverses = inverse_lengths(), units = offsets_ * inverses;
+    return (changes - units * (units * changes).sum(-1, true)) * inverses;
+  }
+
+  // Every derivative of a length is 0 at 0.
+  Tensor inverse_lengths() const {
+    const Tensor squares = (offsets_ * offsets_).sum(-1, true), is_zero = squares == 0;
+    return squares.masked_fill(is_zero, 1).rsqrt().masked_fill(is_zero, 0);
+  }
+
+  // The slopes of L1 or Linf. Equal axes share that of Linf.
+  Tensor signs() const {
+    const Tensor offsets = offsets_.detach();
+    if (metric_ == "L1") return offsets.sign();
+    const Tensor is_largest = offsets.abs() == offsets.abs().amax(-1, true);
+    return offsets.sign() * is_largest / is_largest.sum(-1, true);
+  }
+
+  std::string_view metric_;
+  bool squared_;
+  c10::SymInt size_;
+  Ends ends_;
+  Tensor offsets_;
+};
+
+Tensor distances_backward(const Operands& x, const Tensor& gradient, size_t) {
+  return call("_distances_backward",
+              {gradient, x["points"], x["index"], x["row_splits"], x["metric"], x["squared"]});
+}
+
+// Puts a copy of the points, followed by the queries, in the place of both. Callers move their points
+// in place, and a grid overwrites its own, before the backward pass.
+bool copy_points(Operands& x) {
+  if (x["return_distances"].isBool() && !x["return_distances"].toBool()) return false;
+  Tensor points = x.tensor("points");
+  const Tensor queries = x.tensor("queries"), index = x.tensor("index");
+  if (!queries.defined()) {
+    x.set("points", widened(points.clone(at::MemoryFormat::Contiguous)));
+    return true;
+  }
+  // A few queries in a large cloud copy only their neighbours.
+  const auto pairs = index.sym_numel().maybe_as_int(), count = points.sym_size(0).maybe_as_int();
+  if (pairs && count && *pairs < *count / 8) {
+    points = gather(points, index.flatten());
+    x.set("index", at::arange(*pairs, index.options()).view(index.sizes()).where(index >= 0, -1));
+  }
+  x.set("points", at::cat({widened(points), widened(queries)}));
+  return true;
+}
+
+Rule search_rule() {
+  return {{"points"}, 2, {"points", "index", "row_splits"}, copy_points, distances_backward,
+          [](const Operands& x, const Tensor& moves, size_t) { return Distances(x).changes(moves); }};
+}
+
+// Pair vectors.
+
+// `shifts @ cells[batch[i]]`. Not a matrix product, which autocast and TF32 would round.
+Tensor shifted(const Operands& x, const Tensor& cells, size_t) {
+  const Tensor batch = x.tensor("batch");
+  const Tensor of_pairs = batch.defined() ? gather(cells, gather(batch, x["i"])) : cells.slice(0, 0, 1);
+  return (x.tensor("shifts").unsqueeze(-1) * of_pairs).sum(-2);
+}
+
+Tensor cell_backward(const Operands& x, const Tensor& gradient, size_t) {
+  return call("_cell_backward", {gradient, x["i"], x["shifts"], x["batch"], x["size"]});
+}
+
+Ends ends_of(const Operands& x) { return {x.tensor("i"), x.tensor("j")}; }
+
+// Makes the cell `[B, D, D]`, and keeps the batch only if it selects one.
+bool stack_cells(Operands& x) {
+  const Tensor cell = x.tensor("cell"), batch = x.tensor("batch");
+  const bool selects = cell.defined() && cell.dim() == 3 && batch.defined();
+  x.set("batch", selects ? IValue(batch.to(at::kLong, false, true)) : none);
+  if (cell.defined()) {
+    x.set("cell", cell.dim() == 3 ? cell : cell.unsqueeze(0));
+    x.set("size", x.tensor("cell").sym_size(0));
+  }
+  return remember_rows("positions")(x);
+}
+
+std::map<std::string_view, Rule> make_rules() {
+  using X = const Operands&;
+  using T = const Tensor&;
+  return {
+      {"_gather",
+       {{"values"}, 0, {"index"}, remember_rows("values"), gather_backward,
+        [](X x, T tangent, size_t) { return gather(tangent, x["index"]); }}},
+      {"_scatter", {{"values"}, 0, {"index", "detail"}, {}, scatter_backward, scatter_alike}},
+      {"_scatter_backward",
+       {{"values"}, 0, {"index", "detail"},
+        [](Operands& x) { return x.set("size", x.tensor("values").sym_size(0)), true; },
+        scatter_alike, scatter_backward}},
+      {"_gather_sum",
+       {{"values", "weights"}, 0, {"values", "weights", "index", "row_splits"}, remember_rows("values"),
+        [](X x, T gradient, size_t input) {
+          return input == 0 ? transposed(x, gradient, x["weights"], x["rows"])
+                            : pair_dots(x, x["values"], gradient);
+        },
+        [](X x, T tangent, size_t input) {
+          return input == 0 ? gather_sum(x, tangent, x["weights"]) : gather_sum(x, x["values"], tangent);
+        }}},
+      {"_gather_sum_transposed",
+       {{"values", "weights"}, 0, {"values", "weights", "index", "row_splits"}, {},
+        [](X x, T gradient, size_t input) {
+          return input == 0 ? gather_sum(x, gradient, x["weights"]) : pair_dots(x, gradient, x["values"]);
+        },
+        [](X x, T tangent, size_t input) {
+          return input == 0 ? transposed(x, tangent, x["weights"], x["size"])
+                            : transposed(x, x["values"], tangent, x["size"]);
+        }}},
+      {"_pair_dots",
+       {{"values", "row_values"}, 0, {"values", "row_values", "index", "row_splits"}, remember_rows("values"),
+        [](X x, T gradient, size_t input) {
+          return input == 0 ? transposed(x, x["row_values"], gradient, x["rows"])
+                            : gather_sum(x, x["values"], gradient);
+        },
+        [](X x, T tangent, size_t input) {
+          return input == 0 ? pair_dots(x, tangent, x["row_values"]) : pair_dots(x, x["values"], tangent);
+        }}},
+
+      {"_radius_search_v2_coded", search_rule()},
+      {"_radius_knn_v2", search_rule()},
+      {"_distances_backward",
+       {{"gradient", "points"}, 0, {"gradient", "points", "index", "row_splits"}, {},
+        [](X x, T moves, size_t input) {
+          return input == 0 ? Distances(x).changes(moves)
+                            : Distances(x).gradient_changes(moves, x.tensor("gradient"));
+        },
+        [](X x, T tangent, size_t input) {
+          return input == 0 ? distances_backward(x, tangent, 0)
+                            : Distances(x).gradient_changes(tangent, x.tensor("gradient"));
+        }}},
+
+      {"_neighbor_list_v2",
+       {{"positions", "cell"}, 3, {"i", "j", "shifts", "batch"}, stack_cells,
+        [](X x, T gradient, size_t input) {
+          return input == 0 ? ends_of(x).differences_backward(gradient, x["rows"])
+                            : cell_backward(x, gradient, 0);
+        },
+        [](X x, T tangent, size_t input) {
+          return input == 0 ? ends_of(x).differences(widened(tangent)) : shifted(x, widened(tangent), 0);
+        }}},
+      {"_vectors_backward",
+       {{"gradient"}, 0, {"i", "j"}, {},
+        [](X x, T moves, size_t) { return ends_of(x).differences(moves); },
+        [](X x, T tangent, size_t) { return ends_of(x).differences_backward(tangent, x["size"]); }}},
+      {"_cell_backward", {{"gradient"}, 0, {"i", "shifts", "batch"}, {}, shifted, cell_backward}},
+  };
+}
+
+}  // namespace
+
+const Rule* find_rule(std::string_view name) {
+  static const auto rules = make_rules();
+  const auto found = rules.find(name);
+  return found == rules.end() ? nullptr : &found->second;
+}
+
+}  // namespace spatial_hash
