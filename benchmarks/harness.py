@@ -1,6 +1,8 @@
 """Timing, and the rows that benchmarks report."""
 
+import ctypes
 import os
+import re
 import statistics
 import sys
 import time
@@ -61,6 +63,25 @@ def median_ms(
         wait()
         times.append(time.perf_counter() - start)
     return 1e3 * statistics.median(times)
+
+
+def peak_mib(call: Callable[[], object], device: str) -> float:
+    """The most memory that a call holds at once, beyond what was held before it."""
+    if device == "cuda":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        call()
+        return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+    def status_kib(field: str) -> int:
+        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    # The process's own peak, which also counts what Rust allocates. Freed memory would hide some.
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status_kib("VmRSS")
+    call()
+    return (status_kib("VmHWM") - before) / 2**10
 
 
 def note_absent(what: str) -> None:

@@ -104,7 +104,7 @@ fn sum_on_cpu<T: Real + Value + Sum<T>>(
         positions: |row| rows.pairs_of(row),
         source: |pair| index.at(pair),
     };
-    terms.sum(result.as_mut_slice()?, host_weights::<T>(weights)?, |sum, _| sum)
+    terms.sum(result.as_mut_slice()?, host_weights::<T>(weights)?, false)
 }
 
 fn transposed(call: &Call) -> Result<Vec<Tensor>> {

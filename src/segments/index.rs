@@ -40,7 +40,7 @@ impl Index {
                 HostIndex::Wide(entries) => first_bad(entries, limit),
             };
             if let Some(entry) = bad {
-                bail!("index must be from -1 to {}, got {entry}", limit - 1);
+                bail!("index must be from -1 to {}, got {entry}, which is out of range", limit - 1);
             }
         }
         Ok(self)

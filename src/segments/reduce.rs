@@ -59,12 +59,12 @@ where
     Positions: Fn(usize) -> Range<usize> + Sync,
     Source: Fn(usize) -> usize + Sync,
 {
-    /// Writes `finish(sum, number of positions)` for each channel of each row.
+    /// Writes each row's sum, or its mean over its positions.
     pub fn sum<S: Sum<T>>(
         &self,
         result: &mut [T],
         weight: impl Fn(usize) -> S + Sync,
-        finish: impl Fn(S, usize) -> T + Sync,
+        is_mean: bool,
     ) -> Result<()> {
         let (workers, rows) = self.tasks(result.len())?;
         let tasks = result.chunks_mut(rows * self.channels).zip((0..).step_by(rows));
@@ -80,10 +80,11 @@ where
                                     let channel = self.channels - rest.len() - $width;
                                     let terms = (self.positions)(row);
                                     let count = terms.len();
-                                    let sums = self.sum_block::<S, $width>(terms, channel, &weight);
-                                    for (result, sum) in block.iter_mut().zip(sums) {
-                                        *result = finish(sum, count);
+                                    let mut sums = self.sum_block::<S, $width>(terms, channel, &weight);
+                                    if is_mean {
+                                        sums.iter_mut().for_each(|sum| *sum = sum.divided(count));
                                     }
+                                    block.iter_mut().zip(sums).for_each(|(it, sum)| *it = sum.total());
                                 }
                             )*};
                         }

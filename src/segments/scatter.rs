@@ -94,15 +94,12 @@ fn on_cpu<T: Value>(
         positions: |row: usize| starts[row] as usize..starts[row + 1] as usize,
         source: |position| ids.get(position).map_or(usize::MAX, |&id: &u32| id as usize),
     };
-    match reduction {
-        SUM => terms.sum(result, |_| T::Wide::ONE, |sum, _| sum.total()),
-        MEAN => {
-            let counts = starts.windows(2).map(|bounds| (bounds[1] - bounds[0]) as i32);
-            detail.iter_mut().zip(counts).for_each(|(detail, count)| *detail = count);
-            terms.sum(result, |_| T::Wide::ONE, Sum::mean)
-        }
-        _ => terms.extremes(result, detail, reduction),
+    if reduction >= MAX {
+        return terms.extremes(result, detail, reduction);
     }
+    let counts = starts.windows(2).map(|bounds| (bounds[1] - bounds[0]) as i32);
+    detail.iter_mut().zip(counts).for_each(|(detail, count)| *detail = count);
+    terms.sum(result, |_| T::Wide::ONE, reduction == MEAN)
 }
 
 fn scatter_backward(call: &Call) -> Result<Vec<Tensor>> {

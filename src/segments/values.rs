@@ -99,7 +99,8 @@ pub trait Sum<T>: Copy + Default + Add<Output = Self> + Mul<Output = Self> {
     const ONE: Self;
     fn of(value: T) -> Self;
     fn total(self) -> T;
-    fn mean(self, count: usize) -> T;
+    /// By at least 1.
+    fn divided(self, count: usize) -> Self;
 }
 
 macro_rules! float_sums {
@@ -118,8 +119,8 @@ macro_rules! float_sums {
             }
 
             #[inline(always)]
-            fn mean(self, count: usize) -> $value {
-                (self / count.max(1) as Self) as $value
+            fn divided(self, count: usize) -> Self {
+                self / count.max(1) as Self
             }
         }
     )*};
@@ -140,7 +141,7 @@ impl Sum<i64> for Wrapping<i64> {
         self.0
     }
 
-    fn mean(self, _: usize) -> i64 {
+    fn divided(self, _: usize) -> Self {
         unreachable!("integers have no mean")
     }
 }
