@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import spatial_hash  # noqa: F401  Registers the operators.
-from support import BACKENDS
+from support import BACKENDS, deterministic
 
 settings.register_profile(
     "quick",
@@ -31,6 +31,13 @@ def device(request):
 def cuda(request):
     """For a test that means nothing without a GPU."""
     return request.param
+
+
+@pytest.fixture(params=["usual", "deterministic"])
+def algorithms(request):
+    """Runs a test with and without `torch.use_deterministic_algorithms`."""
+    with deterministic(request.param == "deterministic"):
+        yield request.param
 
 
 @pytest.fixture(params=BACKENDS)
