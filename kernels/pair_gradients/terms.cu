@@ -22,7 +22,7 @@ DEVICE Vector<T> vector_at(const void* rows, u32 dims, u64 row) {
 }
 
 // By a whole warp. The term of a pair that does not exist is zero.
-DEVICE void add_pair(const Totals& totals, u32 from, u32 to, const Term& term) {
+DEVICE void add_pair(const Totals& totals, Target from, Target to, const Term& term) {
   add_by_warp(totals, to, term);
   add_by_runs(totals, from, minus({}, term));
 }
@@ -55,57 +55,59 @@ KERNEL(THREADS) add_distance_terms(DistanceTerms job) {
   const u64 first = (u64)blockIdx.x * ITEMS * THREADS;
   const PaddedPoint* padded = (const PaddedPoint*)job.padded;
   u32 points[ITEMS], rows[ITEMS];
-  Real scales[ITEMS];
-  PaddedPoint places[ITEMS];
-#pragma unroll
-  for (u32 i = 0; i < ITEMS; ++i) points[i] = index[first + i * THREADS + threadIdx.x];
+  Real scales[ITEMS] = {};
+  PaddedPoint places[ITEMS] = {};
+  Target from[ITEMS], to[ITEMS];
+  index.read(points, [&](u32 i) { return first + i * THREADS + threadIdx.x; });
 #pragma unroll
   for (u32 i = 0; i < ITEMS; ++i) {
+    to[i] = Target::of(job.totals, points[i]);
     if (points[i] == NO_POINT) continue;
-    scales[i] = __ldg((const Real*)job.gradient + first + i * THREADS + threadIdx.x);
+    scales[i] = __ldcs((const Real*)job.gradient + first + i * THREADS + threadIdx.x);
     places[i] = padded[points[i]];
   }
   find_rows(job.rows, first, ITEMS * THREADS, rows);
-  Term terms[ITEMS] = {};
+  PaddedPoint queries[ITEMS];
 #pragma unroll
   for (u32 i = 0; i < ITEMS; ++i) {
-    rows[i] += job.cloud.count - job.rows.count;
-    if (points[i] == NO_POINT) continue;
-    const PaddedPoint point = places[i], query = padded[rows[i]];
-    terms[i] = slope(job, {point.x - query.x, point.y - query.y, point.z - query.z}, scales[i]);
+    from[i] = Target::of(job.totals, rows[i] + job.cloud.count - job.rows.count);
+    queries[i] = padded[from[i].point];
   }
 #pragma unroll
-  for (u32 i = 0; i < ITEMS; ++i) add_pair(job.totals, rows[i], points[i], terms[i]);
+  for (u32 i = 0; i < ITEMS; ++i) {
+    const PaddedPoint point = places[i], query = queries[i];
+    const Term offset = {point.x - query.x, point.y - query.y, point.z - query.z};
+    add_pair(job.totals, from[i], to[i], points[i] == NO_POINT ? Term{} : slope(job, offset, scales[i]));
+  }
 }
 
 // A thread takes two pairs at a time, which in a full list are each other's mirrors.
 KERNEL(THREADS) add_vector_terms(VectorTerms job) {
-  IndexReader i{job.i}, j{job.j};
+  constexpr u32 PAIRS = 2 * VECTOR_ITEMS;
   const u64 first = (u64)blockIdx.x * VECTOR_ITEMS * THREADS + threadIdx.x;
-  u32 from[VECTOR_ITEMS][2], to[VECTOR_ITEMS][2];
-  Term terms[VECTOR_ITEMS][2] = {};
+  const auto pair_of = [&](u32 k) { return 2 * (first + k / 2 * THREADS) + k % 2; };
+  Term terms[PAIRS];
 #pragma unroll
-  for (u32 item = 0; item < VECTOR_ITEMS; ++item) {
+  for (u32 k = 0; k < PAIRS; ++k) {
+    terms[k] = vector_at<Real>(job.gradient, job.totals.dims, min(pair_of(k), job.i.length - 1));
+  }
+  u32 i[PAIRS], j[PAIRS];
+  IndexReader{job.i}.read(i, pair_of);
+  IndexReader{job.j}.read(j, pair_of);
+  Target from[PAIRS], to[PAIRS];
 #pragma unroll
-    for (u32 half = 0; half < 2; ++half) {
-      const u64 pair = 2 * (first + item * THREADS) + half;
-      from[item][half] = i[pair], to[item][half] = j[pair];
-      if (pair < job.i.length) terms[item][half] = vector_at<Real>(job.gradient, job.totals.dims, pair);
+  for (u32 k = 0; k < PAIRS; ++k) {
+    if (k % 2 == 0 && i[k] == j[k + 1] && j[k] == i[k + 1]) {
+      terms[k] = minus(terms[k], terms[k + 1]);
+      j[k + 1] = NO_POINT;
     }
+    const bool exists = max(i[k], j[k]) != NO_POINT;
+    from[k] = Target::of(job.totals, exists ? i[k] : NO_POINT);
+    to[k] = Target::of(job.totals, exists ? j[k] : NO_POINT);
   }
 #pragma unroll
-  for (u32 item = 0; item < VECTOR_ITEMS; ++item) {
-    if (from[item][0] == to[item][1] && from[item][1] == to[item][0]) {
-      terms[item][0] = minus(terms[item][0], terms[item][1]);
-      to[item][1] = NO_POINT;
-    }
-#pragma unroll
-    for (u32 half = 0; half < 2; ++half) {
-      const bool exists = max(from[item][half], to[item][half]) != NO_POINT;
-      if (!__any_sync(FULL_WARP, exists)) continue;
-      add_pair(job.totals, exists ? from[item][half] : NO_POINT, exists ? to[item][half] : NO_POINT,
-               terms[item][half]);
-    }
+  for (u32 k = 0; k < PAIRS; ++k) {
+    if (__any_sync(FULL_WARP, to[k].point != NO_POINT)) add_pair(job.totals, from[k], to[k], terms[k]);
   }
 }
 
@@ -117,15 +119,16 @@ KERNEL(THREADS) add_strain_terms(StrainTerms job) {
   u32 shifted = 0;
 #pragma unroll
   for (u32 item = 0; item < STRAIN_ITEMS; ++item) {
-    if (first + item * THREADS >= job.i.length) break;
-    const Vector<i32> shift = vector_at<i32>(job.shifts, dims, first + item * THREADS);
-    shifted |= ((shift[0] | shift[1] | shift[2]) != 0) << item;
+    const u64 pair = first + item * THREADS;
+    const Vector<i32> shift = vector_at<i32>(job.shifts, dims, min(pair, job.i.length - 1));
+    shifted |= (pair < job.i.length & (shift[0] | shift[1] | shift[2]) != 0) << item;
   }
 
   u32 own_cell = NO_POINT;
   Vector<f64> sums[3] = {};
   const auto row_of_cell = [&](u32 cell, u32 axis) {
-    return cell != NO_POINT && axis < dims && cell * dims < job.totals.count ? cell * dims + axis : NO_POINT;
+    const bool exists = cell < job.totals.count / dims && axis < dims;
+    return Target::of(job.totals, exists ? cell * dims + axis : NO_POINT);
   };
   for (; shifted; shifted &= shifted - 1) {
     const u64 pair = first + (__ffs(shifted) - 1) * THREADS;

@@ -17,15 +17,18 @@ struct Tile {
   // The caller synchronizes.
   DEVICE void load(const EachPair& job, u64 first) {
     IndexReader index{job.index};
+    u64 entries[ITEMS];
     u32 found[ITEMS];
-#pragma unroll
-    for (u32 i = 0; i < ITEMS; ++i) {
+    index.read(entries, [&](u32 i) {
       const u32 place = i * THREADS + threadIdx.x;
-      named[place] = index[place < job.tile ? first + place : NO_ROW];
-    }
+      return place < job.tile ? first + place : NO_ROW;
+    });
     find_rows(job.rows, first, job.tile, found);
 #pragma unroll
-    for (u32 i = 0; i < ITEMS; ++i) rows[i * THREADS + threadIdx.x] = found[i];
+    for (u32 i = 0; i < ITEMS; ++i) {
+      named[i * THREADS + threadIdx.x] = entries[i];
+      rows[i * THREADS + threadIdx.x] = found[i];
+    }
   }
 };
 

@@ -62,10 +62,10 @@ DEVICE void visit_runs(const Sums& job, Visit visit) {
   const u32 start = blockIdx.x * TILE;
   IndexReader index{job.index};
   u32 rows[RUN], places[RUN];
+  index.read(rows, [&](u32 i) { return start + i * THREADS + threadIdx.x; });
 #pragma unroll
   for (u32 i = 0; i < RUN; ++i) {
     const u32 offset = i * THREADS + threadIdx.x;
-    rows[i] = index[start + offset];
     starts[offset] = 0;
     sorted_rows[offset] = NONE;
     sorted_offsets[offset] = 0;

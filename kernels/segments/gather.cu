@@ -34,8 +34,7 @@ KERNEL(THREADS) gather_rows(Gather job) {
     rows[i] = (first + i * THREADS) / job.row_units;
     columns[i] = first + i * THREADS - rows[i] * job.row_units;
   }
-#pragma unroll
-  for (u32 i = 0; i < ITEMS; ++i) rows[i] = index[rows[i]];
+  index.read(rows, [&](u32 i) { return rows[i]; });
 #pragma unroll
   for (u32 i = 0; i < ITEMS; ++i) {
     units[i] = own_fill(job);

@@ -7,15 +7,34 @@ struct IndexReader {
   const DeviceIndex& index;
   bool saw_bad = false;
 
-  // The row at a position, or NO_ROW for padding, a bad entry and a position past the end.
+  // The row at `position_of(i)` for each `i`, or NO_ROW for padding, a bad entry and a position past
+  // the end. The loads are in flight together.
+  template <class Row, u32 N, class PositionOf>
+  DEVICE void read(Row (&rows)[N], PositionOf position_of) {
+    if (index.is_wide) read_as<i64>(rows, position_of);
+    else read_as<i32>(rows, position_of);
+  }
+
   DEVICE u64 operator[](u64 position) {
-    i64 row = -1;
-    if (position < index.length) {
-      row = index.is_wide ? __ldg((const i64*)index.entries + position)
-                          : __ldg((const i32*)index.entries + position);
+    u64 row[1];
+    read(row, [&](u32) { return position; });
+    return row[0];
+  }
+
+  template <class Entry, class Row, u32 N, class PositionOf>
+  DEVICE void read_as(Row (&rows)[N], PositionOf position_of) {
+    Entry entries[N];
+#pragma unroll
+    for (u32 i = 0; i < N; ++i) {
+      const u64 position = position_of(i);
+      entries[i] = position < index.length ? __ldg((const Entry*)index.entries + position) : -1;
     }
-    saw_bad |= (u64)row + 1 > index.limit;
-    return (u64)row < index.limit ? row : NO_ROW;
+#pragma unroll
+    for (u32 i = 0; i < N; ++i) {
+      const u64 row = (i64)entries[i];
+      saw_bad |= row + 1 > index.limit;
+      rows[i] = row < index.limit ? row : NO_ROW;
+    }
   }
 
   DEVICE ~IndexReader() {

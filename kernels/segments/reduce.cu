@@ -63,8 +63,7 @@ DEVICE Partial reduce_range(const Reduce& job, u64 begin, u32 length, u64 unit) 
       weights[i] = IS_WEIGHTED && terms.weights ? __ldg((const Value*)terms.weights + sources[i]) : 1;
     }
     if (IS_WEIGHTED && terms.index.entries) {
-#pragma unroll
-      for (u32 i = 0; i < BATCH; ++i) sources[i] = index[sources[i]];
+      index.read(sources, [&](u32 i) { return sources[i]; });
     } else if (IS_WEIGHTED) {
 #pragma unroll
       for (u32 i = 0; i < BATCH; ++i) sources[i] = (u32)sources[i] / terms.pairs_per_source;

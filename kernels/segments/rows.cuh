@@ -42,8 +42,14 @@ template <u32 ITEMS>
 DEVICE void find_rows(const DeviceRows& rows, u64 first, u32 length, u32 (&found)[ITEMS]) {
   const u64 own = first + threadIdx.x;
   if (!rows.splits) {
+    // One division in 64 bits serves all.
+    const u64 row = own / rows.width;
+    const u32 width = min(rows.width, 1ull << 31);
+    const u32 column = width - min((row + 1) * rows.width - own, (u64)width);
 #pragma unroll
-    for (u32 i = 0; i < ITEMS; ++i) found[i] = row_of(rows, own + i * blockDim.x);
+    for (u32 i = 0; i < ITEMS; ++i) {
+      found[i] = min(row + (column + i * blockDim.x) / width, (u64)rows.count - 1);
+    }
     return;
   }
   __shared__ u32 bounds[2];

@@ -28,6 +28,8 @@ shared_constants! {
 kernel_struct! {
     struct Totals {
         records: DevicePtr<u8>,
+        /// For a deterministic pass, each point's largest exponent of a finite term, as in float64.
+        peaks: DevicePtr<u32>,
         result: DevicePtr<u8>,
         count: u32,
         dims: u32,
@@ -101,16 +103,18 @@ fn totals(
     let (kernels, deterministic) = load(device, real)?;
     let record_bytes = kind.elt_size_in_bytes() * if deterministic { 8 } else { 4 };
     let result = empty(&[count, dims], kind, device)?;
-    let records = empty(&[count, record_bytes], Kind::Uint8, device)?;
+    let bytes = count * (record_bytes + if deterministic { 4 } else { 0 });
+    let records = empty(&[bytes], Kind::Uint8, device)?;
     let totals = Totals {
         records: DevicePtr::of(&records),
+        peaks: DevicePtr::<u8>::of(&records).offset(count * record_bytes),
         result: DevicePtr::of(&result),
         count: count as u32,
         dims: dims as u32,
         term_bits: (2 * pairs as u64 + 1).leading_zeros() as i32 - 2,
         finds_peaks: false,
     };
-    kernels.stream.zero(totals.records, count * record_bytes)?;
+    kernels.stream.zero(totals.records, bytes)?;
     if deterministic {
         add(kernels, Totals { finds_peaks: true, ..totals }, true)?;
     }

@@ -264,7 +264,7 @@ def test_replays_in_a_cuda_graph_as_atoms_and_cell_change(cuda):
         ({"positions": torch.zeros(2, 4)}, "positions must have shape"),
         ({"positions": torch.full((2, 3), 1e10)}, "positions must lie within 1000000000 cells"),
         ({"cutoff": 0.0}, "cutoff must be positive"),
-        ({"cutoff": 1e-15}, "cutoffs"),
+        ({"cutoff": 1e-15}, "cell must have edges within"),
         ({"cutoff": 1e6}, "at most 1048576 periodic images"),
         ({"cell": torch.ones(3)}, "cell must have shape"),
         ({"cell": torch.eye(3).bool()}, "cell must hold floats"),
