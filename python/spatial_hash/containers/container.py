@@ -3,7 +3,6 @@
 import copy
 import math
 import operator
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex, TypeVar, cast
 
@@ -17,7 +16,7 @@ from .atomic import atomic, uncompiled, uninterrupted
 from .checkpoints import guard_checkpoints
 from .key_index import KeyIndex, Registered, format_version
 from .locks import give_lock
-from .pickling import keep_for_spawned_process, postponed
+from .pickling import postponed, safe_from_threads
 from .rows import padded, padded_gradient
 from .stored_state import checked_state
 from .tracing import record_growth
@@ -256,24 +255,16 @@ class Container(torch.nn.Module):
         copied.__setstate__(state)
         return copied
 
+    def __copy__(self: Self) -> Self:
+        """It shares every tensor, and so the lock too."""
+        copied = type(self).__new__(type(self))
+        vars(copied).update(vars(self))
+        return copied
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """A pickler reads the tensors after this returns, so where threads share them it copies."""
         with self._lock:
-            if self._threads <= {threading.get_ident()}:
-                return super().__reduce_ex__(protocol)
-            # An optimizer in the same pickle must find its own tensors, so those go along too.
-            trained = [tensor for tensor in self._row_tensors() if tensor.requires_grad]
-            snapshots = [(tensor, tensor.detach().clone()) for tensor in trained]
-            memo: dict[int, Any] = {id(tensor): tensor for tensor in trained}
             rebuild, arguments, state, *_ = cast(Any, super().__reduce_ex__(protocol))
-            for name in ("key_index", "value_buffers", "erased_at"):
-                for registry in ("_modules", "_buffers"):
-                    if name in state[registry]:
-                        part = copy.deepcopy(state[registry][name], memo)
-                        state[registry] = {**state[registry], name: part}
-        state["_snapshots"] = snapshots
-        keep_for_spawned_process(state)
-        return rebuild, arguments, state
+            return rebuild, arguments, safe_from_threads(self, state)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
@@ -298,17 +289,8 @@ class Container(torch.nn.Module):
     @uninterrupted
     def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         index = self.key_index
-        room, was_meta = index.room(index.table), index.table.is_meta
+        room = index.room(index.table)
         super()._apply(fn, recurse)
-        if was_meta and not index.table.is_meta:
-            # `to_empty` gave it memory with anything in it.
-            (room, key_dim), dtype = index.key_buffer.shape, index.key_buffer.dtype
-            index.table, index.key_buffer = torch.ops.spatial_hash.hashmap_create(
-                room, key_dim, dtype, self.device, self.backend
-            )
-            index.format_version.fill_(format_version())
-            for tensor in self._row_tensors():
-                tensor.data.zero_()
         index.set_room(index.table, room)
         return self
 

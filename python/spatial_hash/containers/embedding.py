@@ -290,8 +290,10 @@ class HashEmbedding(Container, torch.nn.Embedding):
     # With the marker, `torch.jit.script` copies the method to the scripted module.
     @torch.jit.unused
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "HashEmbedding":
-        erased_at = self.erased_at
+        erased_at, was_meta = self.erased_at, self.weight.is_meta
         (Container if isinstance(self, Container) else torch.nn.Module)._apply(self, fn, recurse)
+        if was_meta:
+            self.weight.data.zero_()
         # A copy, so that its dtype is kept and its version dates later erases.
         if self.erased_at is not erased_at:
             self.erased_at = torch.zeros_like(self.erased_at, dtype=torch.int32)

@@ -30,7 +30,8 @@ def convert_keeping_dtype(buffer: Tensor, convert: Callable[[Tensor], Tensor]) -
     """Applies the function of a `Module.to` or the like, but only its change of place."""
     with torch.no_grad():
         if buffer.is_meta:
-            return convert(buffer).to(buffer.dtype).contiguous()
+            # `to_empty` gives memory with anything in it. A table of zeros is an empty one.
+            return convert(buffer).to(buffer.dtype).contiguous().zero_()
         empty = buffer.new_empty(0)
         probe = convert(empty)
         # Only a function that works in place, such as `share_memory_`, surely keeps the content.
@@ -64,7 +65,11 @@ class Part(torch.nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Part":
         for name, buffer in list(self.named_buffers(recurse=False)):
             moved = convert_keeping_dtype(buffer, fn)
-            if buffer.requires_grad and moved is not buffer:
+            if name == "format_version" and buffer.is_meta:
+                moved.fill_(format_version())
+            if buffer.is_meta != moved.is_meta:
+                setattr(self, name, moved.requires_grad_(buffer.requires_grad))
+            elif buffer.requires_grad and moved is not buffer:
                 gradient, buffer.grad = buffer.grad, None
                 buffer.data = moved
                 buffer.grad = None if gradient is None else gradient.to(moved.device)

@@ -1,16 +1,43 @@
 """What a module must do when its tensors travel apart from its pickle."""
 
+import copy
 import functools
 import inspect
+import threading
 import weakref
 from multiprocessing.context import get_spawning_popen
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .locks import new_lock
 
+if TYPE_CHECKING:
+    from .container import Container
+
 _finishing = new_lock()
+
+
+def safe_from_threads(container: "Container", state: dict[str, Any]) -> dict[str, Any]:
+    """`state`, copied if another thread could write to it before the pickler has read it all."""
+    # An optimizer in the same pickle must find its own tensors, so these go beside their copies.
+    trained = [
+        tensor
+        for tensor in container._row_tensors()
+        if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+    ]
+    # That doubles a file, which a large one is spared until a second thread has used the container.
+    may_write = threading.active_count() > 1 and sum(each.nbytes for each in trained) < 1 << 24
+    if not may_write and container._threads <= {threading.get_ident()}:
+        return state
+    memo: dict[int, Any] = {id(tensor): tensor for tensor in trained}
+    for registry in ("_modules", "_buffers"):
+        own = state[registry].keys() & {"key_index", "value_buffers", "erased_at"}
+        state[registry] = copy.copy(state[registry])
+        state[registry].update({name: copy.deepcopy(state[registry][name], memo) for name in own})
+    state["_snapshots"] = [(tensor, tensor.detach().clone()) for tensor in trained]
+    keep_for_spawned_process(state)
+    return state
 
 
 def keep_for_spawned_process(state: Any) -> None:

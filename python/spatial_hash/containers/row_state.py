@@ -4,7 +4,7 @@ import weakref
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Adafactor, Optimizer
 
 # An attribute of the leaf: every number of rows that it has had.
 ROW_COUNTS = "_spatial_hash_row_counts"
@@ -21,8 +21,6 @@ _learned = weakref.WeakKeyDictionary()
 
 def learn_from_step(optimizer: Optimizer, leaf: Tensor) -> None:
     """Right after a step, state by row has as many rows as the leaf."""
-    if _is_torchs(type(optimizer)):
-        return
     learned = _learned.setdefault(optimizer, {})
     for name, value in optimizer.state.get(leaf, {}).items():
         if isinstance(value, Tensor) and value.dim() > 0:
@@ -36,9 +34,11 @@ def is_by_row(optimizer: Optimizer, leaf: Tensor, name: str, value: Any) -> bool
     """Raises if that cannot be told."""
     if not isinstance(value, Tensor) or value.dim() == 0 or name == "step":
         return False
-    if _is_torchs(type(optimizer)):
-        # Adafactor averages this over the last dimension but one, which in a matrix is the rows.
-        return name in TORCH_NAMES or (name == "col_var" and leaf.dim() > 2)
+    if name == "col_var" and isinstance(optimizer, Adafactor):
+        # It is a mean over the last dimension but one, which in a matrix is the rows.
+        return leaf.dim() > 2
+    if name in TORCH_NAMES and _is_torchs(type(optimizer)):
+        return True
     if (learned := _learned.get(optimizer, {}).get((id(leaf), name))) is not None:
         return learned
     has_torchs_name = name in TORCH_NAMES and value.dim() == leaf.dim()
@@ -59,5 +59,6 @@ def _is_torchs(kind: type) -> bool:
 
 
 def _is_ambiguous(value: Tensor, leaf: Tensor) -> bool:
-    """A statistic of the columns could have this shape too."""
-    return len(value) == 1 or len(value) in leaf.shape[1:]
+    """Whether a statistic of the columns is as likely to have this shape."""
+    is_like_leaf = value.shape[1:] == leaf.shape[1:]
+    return len(value) == 1 or (len(value) in leaf.shape[1:] and not is_like_leaf)
