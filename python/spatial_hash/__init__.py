@@ -3,6 +3,7 @@
 Importing the package registers its operators as ``torch.ops.spatial_hash``.
 """
 
+from . import _averaging as _averaging
 from . import _fakes as _fakes
 from . import _vmap as _vmap
 from . import compat

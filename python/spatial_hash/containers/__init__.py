@@ -1,6 +1,5 @@
 """Modules that own a hash table and the tensors indexed by its rows."""
 
-from . import averaging as averaging
 from . import data_parallel as data_parallel
 from .embedding import HashEmbedding
 from .hashmap import HashMap, HashSet

@@ -44,11 +44,16 @@ def _modules(state: Mapping[str, Any]) -> Iterator[tuple[str, str, list[str]]]:
     for name in state:
         if name.endswith(_KEYS) and (prefix := name.removesuffix(_KEYS)) + _TABLE in state:
             yield prefix, name, [other for other in state if other.startswith(prefix + _VALUES)]
-        elif name.endswith("cell_width"):
+        elif name.endswith("cell_width") and _dtype(state[name]) == torch.float64:
             prefix = name.removesuffix("cell_width")
             if prefix[-1:] in ("", ".") and prefix + "points" in state:
                 others = [other for other in (name, prefix + "batch") if other in state]
                 yield prefix, prefix + "points", others
+
+
+def _dtype(entry: Any) -> torch.dtype | None:
+    """Of a tensor, or of a checkpoint's record of one."""
+    return getattr(getattr(entry, "properties", entry), "dtype", None)
 
 
 def _digest(state: Mapping[str, Any], prefix: str, names: list[str]) -> bytes:
@@ -67,12 +72,16 @@ def _digest(state: Mapping[str, Any], prefix: str, names: list[str]) -> bytes:
 
 def _plan_with_digests(planner: Any, create_plan: Callable[..., Any]) -> Any:
     plan, state = create_plan(planner), planner.state_dict
-    if dist.is_initialized() and dist.get_world_size() > 1:
-        items = {item.index.fqn: item for item in plan.items}
-        for prefix, content, others in _modules(state):
-            if content in items and all(type(state[name]) is Tensor for name in [content, *others]):
-                # An item goes to the coordinating rank with its attributes, but into no file.
-                vars(items[content])[_DIGEST] = prefix, _digest(state, prefix, [content, *others])
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return plan
+    # A planner that caches gives an empty plan for unchanged shapes, whatever the contents.
+    whole = plan if plan.usable else planner.plan
+    items = {item.index.fqn: item for item in whole.items}
+    for prefix, content, others in _modules(state):
+        if content in items and all(type(state[name]) is Tensor for name in [content, *others]):
+            # An item goes to the coordinating rank with its attributes, but into no file.
+            vars(items[content])[_DIGEST] = prefix, _digest(state, prefix, [content, *others])
+            plan = whole
     return plan
 
 
@@ -99,8 +108,7 @@ def _plan_if_nothing_is_lost(planner: Any, create_plan: Callable[..., Any]) -> A
                     f"the checkpoint holds {name}, which would be dropped: it loads in place, so "
                     "first give a grid as many points and a batch, or a map as many value buffers"
                 )
-            dtype = stored[name].properties.dtype
-            if torch.promote_types(dtype, state[name].dtype) != state[name].dtype:
+            if (dtype := _dtype(stored[name])) != _dtype(state[name]):
                 raise RuntimeError(
                     f"the checkpoint holds {name} as {dtype}, which would be cast to "
                     f"{state[name].dtype}"

@@ -67,6 +67,8 @@ class HashEmbedding(Container, torch.nn.Embedding):
 
     # Not zero at rows whose optimizer state awaits its reset. The value dates the erase.
     erased_at: Tensor
+    # `DataParallel` sets it on the copies that it makes for one pass.
+    _is_replica = False
 
     @checked_arguments
     def __init__(
@@ -217,7 +219,19 @@ class HashEmbedding(Container, torch.nn.Embedding):
     def _add(self, keys: Tensor) -> tuple[Tensor, bool]:
         if not is_scripting() and self._was_wrapped():
             return self._add_if_replicated(keys)
+        if not is_scripting() and self._is_replica:
+            return self._find_in_replica(keys), True
         return self._insert(self._listed(keys), [])[0], self.grow
+
+    @torch.jit.unused
+    def _find_in_replica(self, keys: Tensor) -> Tensor:
+        rows, found = self.find(self._listed(keys))
+        if not found.all():
+            raise RuntimeError(
+                "a HashEmbedding cannot add keys under DataParallel, whose replicas would give one "
+                "row to different keys: add them first, or use DistributedDataParallel"
+            )
+        return rows
 
     def _insert_or_refuse(
         self, table: Tensor, key_buffer: Tensor, keys: Tensor, values: list[Tensor]

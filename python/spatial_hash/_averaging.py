@@ -1,4 +1,4 @@
-"""Makes containers right in an `AveragedModel`, with no call from the user.
+"""Makes containers and grids right in an `AveragedModel`, with no call from the user.
 
 It pairs tensors row by row, and with `use_buffers` it averages keys too. A submodule has no say in
 that, so a global hook gives it another `update_parameters` as it takes its copy of the model.
@@ -13,14 +13,16 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim.swa_utils import AveragedModel
 
-from .container import Container, is_scripted_container
-from .rows import read_rows
+from .containers.container import Container, is_scripted_container
+from .containers.rows import read_rows
+from .containers.sharded import ShardedHashMap
+from .hash_grid import HashGrid
 
 
 def _on_submodule(parent: Module, name: str, child: Module | None) -> None:
     if not isinstance(parent, AveragedModel) or name != "module" or child is None:
         return
-    if any(isinstance(each, Container) or is_scripted_container(each) for each in child.modules()):
+    if _containers(child) or _grids(child) or any(map(is_scripted_container, child.modules())):
         # Unlike a closure, this follows a copy or a pickle of the parent.
         vars(parent)["update_parameters"] = functools.partial(update_parameters, parent)
 
@@ -35,16 +37,27 @@ def update_parameters(averaged: AveragedModel, model: Module, *more: Any, **name
     with torch.inference_mode(False), torch.no_grad():
         for average, source in zip(_containers(averaged), _containers(model), strict=True):
             _take_keys(average, source)
+        for copy, grid in zip(_grids(averaged), _grids(model), strict=True):
+            # A grid that was never built does not know its device yet.
+            copy.load_state_dict(grid.state_dict(), assign=copy._cell_width == 0)
     own = averaged.module
-    vars(averaged)["module"] = _without_exact_buffers(own)
+    vars(averaged)["module"] = _with_averaged_buffers(own)
     try:
-        type(averaged).update_parameters(averaged, _without_exact_buffers(model), *more, **named)
+        type(averaged).update_parameters(averaged, _with_averaged_buffers(model), *more, **named)
     finally:
         del vars(averaged)["module"]
 
 
 def _containers(model: Module) -> list[Container]:
-    return [module for module in model.modules() if isinstance(module, Container)]
+    return [module for module in model.modules() if isinstance(module, Container)] + _shards(model)
+
+
+def _shards(model: Module) -> list[Container]:
+    return [module.shard for module in model.modules() if isinstance(module, ShardedHashMap)]
+
+
+def _grids(model: Module) -> list[HashGrid]:
+    return [module for module in model.modules() if isinstance(module, HashGrid)]
 
 
 def _is_exact(tensor: Tensor) -> bool:
@@ -72,12 +85,13 @@ def _take_keys(average: Container, source: Container) -> None:
         average._load(table, key_buffer, tensors)
 
 
-def _without_exact_buffers(model: Module) -> Module:
-    """A stand-in whose `buffers` leaves out the integers of containers."""
+def _with_averaged_buffers(model: Module) -> Module:
+    """A stand-in whose `buffers` leaves out the integers of containers, and takes in shards."""
     exact = {id(b) for each in _containers(model) for b in each.buffers() if _is_exact(b)}
 
     def buffers(recurse: bool = True) -> Iterator[Tensor]:
-        return (buffer for buffer in model.buffers(recurse) if id(buffer) not in exact)
+        for module in [model, *_shards(model)]:
+            yield from (buffer for buffer in module.buffers(recurse) if id(buffer) not in exact)
 
     if not exact:
         return model
