@@ -32,6 +32,7 @@ def add_scan_options(parser: argparse.ArgumentParser) -> None:
         "file", nargs="?", type=Path, help=".npy or .ply; default: a simulated scan"
     )
     parser.add_argument("--beams", type=int, default=96, help="of the simulated scan")
+    parser.add_argument("--voxel-size", type=float, help="default: from the spacing of the points")
 
 
 def load_scan(options: argparse.Namespace) -> Tensor:
@@ -61,24 +62,39 @@ def read_cloud(path: Path) -> Tensor:
         raise ValueError(
             f"expected numbers of shape [N, 3 or more], got {array.dtype} {array.shape}"
         )
-    if array.shape[-1] > max(16, math.prod(array.shape[:-1])):
+    rows, columns = math.prod(array.shape[:-1]), array.shape[-1]
+    if columns > max(16, rows) or (array.ndim == 2 and 3 <= rows < columns):
         raise ValueError(f"expected a row for each point, got shape {array.shape}: transpose it")
     real = np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
     return torch.from_numpy(np.array(array[..., :3], dtype=real, order="C").reshape(-1, 3))
 
 
 def _ply_vertices(path: Path) -> np.ndarray:
-    import plyfile
+    from trimesh.exchange.ply import load_ply
 
     try:
-        elements = plyfile.PlyData.read(path)
-    except plyfile.PlyParseError as error:
-        raise ValueError(error) from error
-    except UnicodeDecodeError as error:
-        raise ValueError("the text of a PLY file must be ASCII, its comments too") from error
-    if "vertex" not in elements:
-        raise ValueError("expected an element named vertex")
-    return elements["vertex"].data
+        # Values that overflow their declared type are of no account outside x, y and z.
+        with path.open("rb") as file, np.errstate(invalid="ignore"):
+            mesh = load_ply(file, fix_texture=False, skip_materials=True)
+        declared = mesh["metadata"]["_ply_raw"]["vertex"]["length"]
+    except (LookupError, TypeError) as error:
+        raise ValueError(f"expected a PLY file of vertices with x, y and z ({error!r})") from error
+    vertices = mesh.get("vertices", np.empty((0, 3)))
+    if len(vertices) != declared or vertices.dtype == object:
+        raise ValueError(f"expected {declared} whole vertices: it is cut short or damaged")
+    return vertices
+
+
+def voxel_size_for(points: Tensor) -> float:
+    """The power of two nearest to the distance from a typical point to its 16th neighbour."""
+    points = points[points.isfinite().all(dim=1)].double()
+    reaches = []
+    for point in points[:: len(points) // 64 + 1]:
+        distances = (points - point).norm(dim=1)
+        distances = distances[(distances > 0) & distances.isfinite()]
+        if len(distances) > 0:
+            reaches.append(float(distances.kthvalue(min(16, len(distances) // 8 + 1)).values))
+    return 2.0 ** round(math.log2(np.median(reaches))) if reaches else 1.0
 
 
 def draw_cloud(

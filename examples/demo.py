@@ -29,18 +29,18 @@ def timed(step: Callable[[], T], device: torch.device) -> tuple[T, str]:
 def main() -> None:
     parser = common.parser(__doc__, "demo")
     common.add_scan_options(parser)
-    parser.add_argument("--voxel-size", type=float, default=1 / 8)
     parser.add_argument("--radius", type=float, help="of the search; default: two voxels")
     options = parser.parse_args()
-    size = options.voxel_size
-    radius = 2 * size if options.radius is None else options.radius
 
     points = common.load_scan(options)
+    size = common.voxel_size_for(points) if options.voxel_size is None else options.voxel_size
+    radius = 2 * size if options.radius is None else options.radius
     device, finite = points.device, points.isfinite().all(dim=1)
     where = torch.cuda.get_device_name(device) if points.is_cuda else "the CPU"
     print(f"{options.file or 'a simulated LiDAR scan'}, on {where}")
     lost = len(points) - int(finite.sum())
     print(f"{len(points):,} points" + (f", {lost:,} of them not finite" if lost else ""))
+    print(f"using --voxel-size {size:g} --radius {radius:g}")
 
     voxels, took = timed(lambda: spatial_hash.voxelize(points, size, features=points), device)
     print(f"voxelize {took}   {len(voxels.coords):,} voxels of size {size:g}")

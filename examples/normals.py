@@ -24,12 +24,13 @@ def estimate_normals(points: Tensor, radius: float) -> tuple[Tensor, Tensor]:
 def main() -> None:
     parser = common.parser(__doc__, "normals")
     common.add_scan_options(parser)
-    parser.add_argument("--voxel-size", type=float, default=0.15)
     options = parser.parse_args()
 
     points = common.load_scan(options)
-    centroids = voxelize(points, options.voxel_size, features=points).features
-    normals, is_sound = estimate_normals(centroids, radius=5 * options.voxel_size)
+    size = common.voxel_size_for(points) if options.voxel_size is None else options.voxel_size
+    print(f"using --voxel-size {size:g}")
+    centroids = voxelize(points, size, features=points).features
+    normals, is_sound = estimate_normals(centroids, radius=5 * size)
     summary = f"{len(points):,} points, {len(centroids):,} voxels, {is_sound.sum():,} normals"
     print(summary)
 

@@ -90,14 +90,77 @@ def test_ply_files_as_users_make_them(example, tmp_path, form):
     plyfile.PlyData([faces, vertices], **form).write(path)
     assert example("common").read_cloud(path).tolist() == CLOUD.tolist()
     path.write_bytes(path.read_bytes()[:-30])
-    with pytest.raises(ValueError, match="early end"):
+    with pytest.raises(ValueError, match=r"cut short|unexpected length"):
         example("common").read_cloud(path)
+
+
+FACES = "element face 2\nproperty list uchar int vertex_indices\n"
+COLOURS = "".join(f"property uchar {name}\n" for name in ("red", "green", "blue"))
+
+
+def ascii_ply(before="", after="", more="", faces="", points=CLOUD):
+    """`before` and `after` surround x, y and z in the header, and `more` ends each vertex."""
+    axes = "".join(f"property float {axis}\n" for axis in "xyz")
+    header = f"ply\nformat ascii 1.0\n{before}element vertex {len(points)}\n{axes}{after}"
+    return f"{header}end_header\n" + "".join(f"{x} {y} {z}{more}\n" for x, y, z in points) + faces
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"before": "comment café\n"},
+        {"after": "property int64 time\n", "more": f" {2**40}"},
+        {"after": COLOURS, "more": " 300 0 0"},
+        {"after": FACES, "faces": "3 0 1\n3 0 1 99\n"},
+        {"after": FACES, "faces": "3 0 1 2\n"},
+        {"points": CLOUD[[0, 1, 0]]},
+        {"points": CLOUD[:0]},
+    ],
+    ids=["accent", "int64", "300", "broken faces", "missing face", "repeats", "empty"],
+)
+def test_ply_files_that_viewers_open(example, tmp_path, parts):
+    (tmp_path / "cloud.ply").write_text(ascii_ply(**parts), "utf-8")
+    read = example("common").read_cloud(tmp_path / "cloud.ply")
+    assert read.tolist() == parts.get("points", CLOUD).tolist()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        ascii_ply()[:40],
+        ascii_ply()[:-5],
+        ascii_ply().replace("vertex 6", "vertex 7"),
+        ascii_ply().replace("float z", "float depth"),
+        ascii_ply().replace("float z", "quad z"),
+        ascii_ply().replace("vertex", "point"),
+    ],
+    ids=["empty", "half a header", "half a vertex", "few vertices", "no z", "type", "no vertices"],
+)
+def test_a_damaged_ply_file_ends_the_demo_without_a_traceback(run, tmp_path, text):
+    (tmp_path / "cloud.ply").write_text(text)
+    with pytest.raises(SystemExit, match=r"cannot read .*cloud.ply: (expected|Not a ply)"):
+        run("demo", tmp_path / "cloud.ply")
+
+
+@pytest.mark.parametrize("across", [0.15, 3000])
+def test_default_lengths_follow_the_cloud(run, tmp_path, across):
+    sphere = torch.nn.functional.normalize(torch.randn(5000, 3), dim=1) * across / 2
+    sphere[0], sphere[1], sphere[2:200] = torch.nan, 1000 * across, 0
+    np.save(tmp_path / "cloud.npy", sphere.numpy())
+    output = run("demo", tmp_path / "cloud.npy")
+    assert 200 < number(output, "# voxels") < 2500
+    assert 10 * 5000 < number(output, "# pairs") < 200 * 5000
+    assert number(output, "--radius #") == 2 * number(output, "--voxel-size #")
+    assert 200 < number(run("normals", tmp_path / "cloud.npy"), "# normals") < 2500
 
 
 @pytest.mark.parametrize(
     ("array", "message"),
     [
         (np.zeros((3, 100)), "transpose it"),
+        (np.zeros((3, 10)), "transpose it"),
+        (np.zeros((4, 10)), "transpose it"),
         (np.zeros((5, 2)), "shape"),
         (with_fields("x", "y", "depth"), "expected the fields x, y and z, got x, y, depth"),
         (np.array([{}]), "objects"),
@@ -144,6 +207,13 @@ def test_voxel_map(run, example, device):
     sums = gather(world.value_tensor(), world.find(expected.coords)[0])
     assert len(world) == len(sums) and torch.equal(sums[:, 3].int(), expected.counts)
     torch.testing.assert_close(sums[:, :3] / sums[:, 3:], expected.features)
+
+
+def test_the_scene_for_cpp_gives_a_nan_point_no_label(example, device):
+    corners = torch.tensor([[0] * 3, [-(2**31)] * 3], dtype=torch.int32)
+    scene = example("cpp.save_model").Scene(corners, torch.tensor([7, 8]), 1.0).to(device)
+    labels, _ = scene(torch.tensor([[0.5] * 3, [torch.nan] * 3, [3.0] * 3], device=device))
+    assert labels.tolist() == [7, -1, -1]
 
 
 @pytest.mark.caching_allocator

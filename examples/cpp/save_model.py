@@ -5,7 +5,7 @@ import sys
 import torch
 from torch import Tensor
 
-from spatial_hash import HashMap, radius_search
+from spatial_hash import HashMap, gather, radius_search, voxelize
 
 
 class Scene(torch.nn.Module):
@@ -19,7 +19,9 @@ class Scene(torch.nn.Module):
 
     def forward(self, points: Tensor) -> tuple[Tensor, Tensor]:
         neighbors = radius_search(points, self.radius, exclude_self=True)
-        return self.labels.lookup(points.floor().int(), -1), neighbors.row_splits.diff()
+        voxels = voxelize(points, 1.0)
+        labels = gather(self.labels.lookup(voxels.coords, -1), voxels.inverse, -1)
+        return labels, neighbors.row_splits.diff()
 
 
 if __name__ == "__main__":
