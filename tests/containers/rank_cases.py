@@ -17,11 +17,15 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
+from torch.distributed._composable import replicate
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel
 
 from containers.helpers import contents, keys_of, two_value_map, values_of
-from spatial_hash import HashEmbedding, HashMap, ShardedHashMap
+from spatial_hash import HashEmbedding, HashGrid, HashMap, ShardedHashMap
 
 TIMEOUT = timedelta(seconds=60)
 
@@ -240,6 +244,95 @@ def a_replicated_embedding_cannot_grow(ranks):
     assert free.size() == 50 + ranks.rank
 
 
+def replicate_trains_an_embedding_as_one_process(ranks):
+    replica, alone = (
+        torch.nn.Sequential(HashEmbedding(2, 3, capacity=99)).to(ranks.device) for _ in range(2)
+    )
+    replicate(replica, process_group=ranks.group)
+    for model in (replica, alone):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(1, 4):
+            batches = ranks.batches(step)
+            keys = batches[ranks.rank] if model is replica else torch.cat(batches)
+            optimizer.zero_grad()
+            loss = (model(keys) - keys[:, 1:]).square().sum()
+            (loss if model is replica else loss / ranks.count).backward()
+            optimizer.step()
+    assert contents(replica[0]) == contents(alone[0])
+    torch.testing.assert_close(replica[0].weight, alone[0].weight)
+
+
+def sharding_refuses_an_embedding_and_leaves_a_map(ranks):
+    mesh = DeviceMesh.from_group(ranks.group, ranks.device)
+    older = {"device_id": torch.empty(0, device=ranks.device).device, "process_group": ranks.group}
+    for shard in [
+        lambda model: fully_shard(model, mesh=mesh),
+        lambda model: FullyShardedDataParallel(model, **older),
+        lambda model: FullyShardedDataParallel(model, **older, use_orig_params=True),
+    ]:
+        with pytest.raises(RuntimeError, match="HashEmbedding cannot be sharded"):
+            shard(torch.nn.Sequential(HashEmbedding(2, 3, device=ranks.device)))(
+                keys_of([ranks.rank], ranks.device)
+            )
+    counter, alone = (Counter().to(ranks.device) for _ in range(2))
+    counter.scale = torch.nn.Parameter(torch.ones(1, device=ranks.device))
+    for each in (fully_shard(counter, mesh=mesh), alone):
+        each(keys_of(range(5 + 9 * ranks.rank), ranks.device))
+    assert contents(counter.seen) == contents(alone.seen)
+
+
+def a_checkpoint_does_not_mix_the_ranks(ranks):
+    table, grid = two_value_map(9, ranks.device), HashGrid()
+    embedding = HashEmbedding(2, 3, device=ranks.device)
+    keys, own = keys_of([1, 2], ranks.device), keys_of([ranks.rank], ranks.device)
+    grid.build(keys.float(), 1.0)
+
+    def save(name, module):
+        folder = ranks.folder / f"mixed.{ranks.count}"
+        # With a cached plan, ranks do not tell each other of tensors whose shapes stay the same.
+        planner = checkpoint.DefaultSavePlanner(enable_plan_caching=True)
+        options = {"checkpoint_id": folder, "process_group": ranks.group}
+        checkpoint.save({name: module}, planner=planner, **options)
+        return options
+
+    for module, part_ways in [
+        (table, lambda: table.activate(own)),
+        (table, lambda: table.assign(keys, [each + ranks.rank for each in values_of(keys)])),
+        (embedding, lambda: embedding(own)),
+        (grid, lambda: grid.build(keys.float() + ranks.rank, 1.0)),
+    ]:
+        table.clear()
+        save("same", module)
+        part_ways()
+        if ranks.count > 1:
+            with pytest.raises(checkpoint.CheckpointException, match="'same' differs between"):
+                save("same", module)
+    table.activate(own)
+    loaded, name = two_value_map(9, ranks.device), f"rank{ranks.rank}"
+    checkpoint.load({name: loaded}, **save(name, table))
+    assert contents(loaded) == contents(table)
+
+
+def an_average_follows_a_sharded_map(ranks):
+    model = torch.nn.ModuleList([ranks.new_map(), torch.nn.Linear(1, 1).to(ranks.device)])
+    averaged, keys = AveragedModel(model, use_buffers=True), keys_of(range(20), ranks.device)
+    for factor in (1, 3):
+        model[0].assign(keys, [factor * each for each in values_of(keys)])
+        averaged.update_parameters(model)
+    floats, integers = values_of(keys)
+    torch.testing.assert_close(averaged.module[0].lookup(keys), [2 * floats, 3 * integers])
+
+
+def the_wrapper_still_reads_the_list_that_our_hook_extends(ranks):
+    """Torch does not promise that the list exists by the time that it takes its module."""
+    model = Counter().to(ranks.device)
+    model.register_buffer("shared", torch.tensor(ranks.rank, device=ranks.device))
+    wrapper = ranks.wrap(model)
+    assert set(wrapper.parameters_to_ignore) == set(dict(model.seen.named_buffers("seen")))
+    assert [id(buffer) for buffer in wrapper.modules_buffers] == [id(model.shared)]
+    assert model.shared == 0
+
+
 CASES = [
     sharded_map_agrees_with_a_single_map,
     other_shapes_and_dtypes_travel,
@@ -250,6 +343,11 @@ CASES = [
     each_replica_keeps_its_own_map,
     replicas_of_an_embedding_train_as_one_process,
     a_replicated_embedding_cannot_grow,
+    replicate_trains_an_embedding_as_one_process,
+    sharding_refuses_an_embedding_and_leaves_a_map,
+    a_checkpoint_does_not_mix_the_ranks,
+    an_average_follows_a_sharded_map,
+    the_wrapper_still_reads_the_list_that_our_hook_extends,
 ]
 
 

@@ -1,11 +1,14 @@
 """Every optimizer of torch, on buffers that grow."""
 
+import inspect
+
 import pytest
 import torch
 from torch import optim
 
 from containers.helpers import keys_of
 from spatial_hash import HashEmbedding, HashMap
+from spatial_hash.containers import optimizers, row_state
 
 DENSE = [
     each
@@ -81,6 +84,77 @@ def test_every_optimizer_trains_an_embedding_through_growth_and_eviction(device,
         losses = [optimizer.step(closure) for _ in range(3)]
         assert losses[-1] < losses[0]
         embedding.erase(keys[:1])
+
+
+class Factored(optim.Optimizer):
+    """Not torch's. It keeps sums for each element, each row, each column and each two columns."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        for leaf in self.param_groups[0]["params"]:
+            state, squares = self.state[leaf], leaf.grad.square()
+            terms = {"each": squares, "rows": squares.sum(1), "columns": squares.sum(0, True)}
+            for name, term in {**terms, "flat": squares.sum(0), "pairs": squares.T @ squares}.items():
+                state.setdefault(name, torch.zeros_like(term)).add_(term)
+            scale = state["each"] + state["rows"][:, None] + state["columns"] + state["flat"]
+            leaf -= leaf.grad / (1 + scale + state["pairs"].sum(0)).sqrt()
+
+
+def test_only_state_by_row_grows_and_is_evicted(device):
+    embedding = HashEmbedding(2, 3, capacity=3, device=device)
+    plain = torch.zeros(40, 2, device=device, requires_grad=True)
+    ours, theirs = Factored(embedding.parameters()), Factored([plain])
+    for count in (3, 5, 40):
+        keys = keys_of(range(count), device)
+        for optimizer, vectors in [(ours, embedding(keys)), (theirs, plain[:count])]:
+            optimizer.zero_grad()
+            (vectors - keys[:, :2] - 0.5).square().sum().backward()
+            optimizer.step()
+        torch.testing.assert_close(embedding(keys), plain[:count])
+        embedding.erase(keys[:1])
+        for tensor in (plain.data, theirs.state[plain]["each"], theirs.state[plain]["rows"]):
+            tensor[0] = 0
+    torch.testing.assert_close(ours.state[embedding.weight]["columns"], theirs.state[plain]["columns"])
+
+
+def test_state_that_could_be_by_row_or_by_column_is_refused():
+    embedding = HashEmbedding(2, 3, capacity=1)
+    optimizer = Factored(embedding.parameters())
+    embedding(keys_of([1])).sum().backward()
+    optimizer.step()
+    embedding(keys_of([2])).sum().backward()
+    with pytest.raises(RuntimeError, match=r"cannot tell .* start with a capacity above 2"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("kind", [each for each in DENSE if each is not optim.LBFGS])
+def test_torch_names_and_starts_its_state_as_we_expect(kind):
+    """Neither is public. A step without a gradient leaves state at or near its first value."""
+    wanted = {"momentum": 0.5, "amsgrad": True, "centered": True, "initial_accumulator_value": 3}
+    options = {k: v for k, v in wanted.items() if k in inspect.signature(kind).parameters}
+    for shape in [(7, 2)] if kind.__name__ == "Muon" else [(7,), (7, 2), (7, 2, 3)]:
+        leaf = torch.zeros(shape, requires_grad=True)
+        leaf.grad, optimizer = torch.zeros(shape), kind([leaf], lr=0.25, **options)
+        optimizer.step()
+        by_row = {n: v for n, v in optimizer.state[leaf].items() if v.shape[:1] == (7,)}
+        named = optimizer.state[leaf].keys() & row_state.TORCH_NAMES
+        assert by_row.keys() == named | ({"col_var"} if "row_var" in named and shape[2:] else set())
+        assert by_row
+        for name, value in by_row.items():
+            first = optimizer.defaults.get(optimizers._INITIAL_OPTION.get(name), 0)
+            torch.testing.assert_close(value, torch.full_like(value, first))
+
+
+def test_lbfgs_keeps_what_a_restart_resets():
+    leaf = torch.ones(7, requires_grad=True)
+    optimizer = optim.LBFGS([leaf], max_iter=2)
+    leaf.grad = torch.ones(7)
+    optimizer.step(lambda: 1.0)
+    state = optimizer.state[leaf]
+    assert (state["n_iter"], len(state["prev_flat_grad"]), optimizer._numel_cache) == (2, 7, 7)
 
 
 def test_lbfgs_forgets_an_evicted_key(device):
