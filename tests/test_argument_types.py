@@ -150,7 +150,7 @@ def test_every_argument_of_a_wrong_type_is_named(device):
     for call, arguments in good_calls(device):
         call(**arguments)
         for name, good in arguments.items():
-            wrongs = [{1: 2}]
+            wrongs = [object()]
             if isinstance(good, torch.Tensor):
                 wrongs += [good.cpu().numpy(), good.tolist()]
             elif isinstance(good, list):
@@ -158,12 +158,14 @@ def test_every_argument_of_a_wrong_type_is_named(device):
             elif name in ("k", "K", "max_pairs", "capacity", "max_num_neighbors"):
                 wrongs += [20.5, "2"]
             for wrong in wrongs:
-                with pytest.raises((TypeError, RuntimeError, ValueError, AttributeError)) as caught:
+                try:
                     call(**{**arguments, name: wrong})
-                message = str(caught.value)
+                    message = "accepted"
+                except Exception as error:
+                    message = str(error)
                 if not message.startswith(name) or "Declaration" in message:
                     unhelpful.append((call, name, type(wrong), message[:80]))
-    assert unhelpful == []
+    assert not unhelpful, "\n".join(map(str, unhelpful))
 
 
 def test_a_wrong_type_is_still_the_runtime_error_that_operators_raise():

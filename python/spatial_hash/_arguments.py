@@ -74,8 +74,8 @@ def for_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
             value = arguments[position] if position < len(arguments) else keywords.get(name)
             # To the compiler, a NumPy scalar is an array.
             if isinstance(value, (Tensor, np.ndarray)):
-                reason = f"{name} must be a Python number to be part of a graph"
-                return torch.compiler.disable(function, reason=reason)(*arguments, **keywords)
+                torch._dynamo.graph_break(f"{name} must be a Python number to be part of a graph")
+                return torch.compiler.disable(function)(*arguments, **keywords)
         return function(*arguments, **keywords)
 
     traced.__code__ = traced.__code__.replace(co_name=function.__name__)

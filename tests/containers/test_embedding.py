@@ -291,6 +291,49 @@ def test_a_compiled_embedding_trains(device, grow, compiler):
     assert_same_vectors(embedding, reference, device)
 
 
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_a_sparse_embedding_compiles_whole(device, compiler):
+    embedding = HashEmbedding(2, 3, capacity=3, grow=False, sparse=True, device=device)
+    compiled = torch.compile(embedding, fullgraph=True, backend=compiler)
+    plain = Reference(True, device)
+    optimizers = [optim.SparseAdam(each.parameters(), lr=0.1) for each in (embedding, plain)]
+    # Keys above 2 are refused, and must not make the optimizer step any row.
+    for numbers in ([0, 1, 2, 1], [7, 2, 8, 2], [7, 8, 9, 7], [1, 7, 8, 9]):
+        keys = keys_of(numbers, device)
+        is_kept = keys[:, 0] <= 2
+        vectors = compiled(keys)
+        assert not vectors[~is_kept].any()
+        (vectors - keys[:, :2] - 0.5).square().sum().backward()
+        if is_kept.any():
+            (plain(keys[is_kept]) - keys[is_kept, :2] - 0.5).square().sum().backward()
+        else:
+            plain.weight.grad = torch.zeros_like(plain.weight).to_sparse(1)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        torch.testing.assert_close(embedding.weight, plain.weight[:3])
+
+
+@pytest.mark.parametrize("freeze", [True, False])
+def test_from_pretrained_gives_each_key_its_vector(device, freeze):
+    keys, vectors = keys_of([5, 3, 9], device).long(), torch.rand(3, 4, device=device).double()
+    embedding = HashEmbedding.from_pretrained(vectors, freeze, keys=keys, capacity=1)
+    assert torch.equal(embedding(keys.flip(0)), vectors.flip(0))
+    assert not embedding(keys + 100).any() and embedding.weight.requires_grad != freeze
+    with pytest.raises(ValueError, match="1 repeat an earlier one"):
+        HashEmbedding.from_pretrained(vectors, keys=keys[[0, 1, 0]])
+    with pytest.raises(TypeError, match="'keys'"):
+        HashEmbedding.from_pretrained(vectors)
+
+
+@pytest.mark.parametrize(
+    ("option", "value"), [("max_norm", 1.0), ("padding_idx", 0), ("scale_grad_by_freq", True)]
+)
+def test_an_inherited_option_that_would_do_nothing_is_refused(option, value):
+    with pytest.raises(ValueError, match=f"does not support {option}"):
+        setattr(HashEmbedding(2, 3), option, value)
+
+
 def test_a_training_step_does_not_wait(cuda):
     embedding = HashEmbedding(2, 3, capacity=100, device=cuda)
     optimizer, keys = ADAM(embedding.parameters()), keys_of(range(20), cuda)

@@ -138,6 +138,7 @@ def test_every_truncation_and_damaged_byte_is_refused_or_harmless(tmp_path):
         path.write_bytes(whole[:length])
         with pytest.raises(ValueError, match="truncated"):
             HashMap.load(path)
+    harmless = 0
     for position in range(len(whole)):
         path.write_bytes(whole[:position] + bytes([whole[position] ^ 0x55]) + whole[position + 1 :])
         try:
@@ -146,6 +147,9 @@ def test_every_truncation_and_damaged_byte_is_refused_or_harmless(tmp_path):
             assert "cannot load" in str(error)
         else:
             assert contents(loaded, with_rows=False) == GOOD_CONTENTS
+            harmless += 1
+    # Nothing reads the time and date of a member: 4 bytes in each of its two headers.
+    assert harmless >= 8 * len(GOOD)
 
 
 def write_with_key_member(path, member, compression=zipfile.ZIP_STORED, declared_size=None):
@@ -171,6 +175,15 @@ def test_a_newer_array_format_is_named(tmp_path):
     write_with_key_member(tmp_path / "new.npz", np.lib.format.magic(9, 0) + bytes(99))
     with pytest.raises(ValueError, match=r"version \(9, 0\), which is too new"):
         HashSet.load(tmp_path / "new.npz")
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664], ids=oct)
+def test_saving_over_a_file_keeps_its_mode(tmp_path, mode):
+    path = tmp_path / "map.npz"
+    np.savez(path, **GOOD)
+    path.chmod(mode)
+    used_map().save(path)
+    assert (path.stat().st_mode & 0o777, len(HashMap.load(path))) == (mode, 30)
 
 
 def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):

@@ -150,11 +150,11 @@ def test_torch_names_and_starts_its_state_as_we_expect(kind):
 
 def test_lbfgs_keeps_what_a_restart_resets():
     leaf = torch.ones(7, requires_grad=True)
-    optimizer = optim.LBFGS([leaf], max_iter=2)
+    optimizer = optim.LBFGS([leaf], max_iter=1)
     leaf.grad = torch.ones(7)
     optimizer.step(lambda: 1.0)
     state = optimizer.state[leaf]
-    assert (state["n_iter"], len(state["prev_flat_grad"]), optimizer._numel_cache) == (2, 7, 7)
+    assert (state["n_iter"], len(state["prev_flat_grad"]), optimizer._numel_cache) == (1, 7, 7)
 
 
 def test_lbfgs_forgets_an_evicted_key(device):

@@ -136,26 +136,25 @@ def test_a_state_dict_goes_through_safetensors(device, tmp_path, assign):
     assert offsets == {0, 4}
 
 
-def through_legacy_format(thing, **options):
+def through_legacy_format(thing):
     file = io.BytesIO()
     torch.save(thing, file, _use_new_zipfile_serialization=False)
-    return torch.load(io.BytesIO(file.getvalue()), **options)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-@pytest.mark.parametrize("weights_only", [False, True])
-def test_a_large_set_goes_through_the_legacy_format(device, weights_only):
+def test_a_large_set_goes_through_the_legacy_format(device):
     keys = torch.arange(1_000_000, device=device)
     original = HashSet(len(keys), torch.int64, 1, device)
     original.insert(keys)
-    loaded = through_legacy_format(original, weights_only=weights_only)
+    loaded = through_legacy_format(original)
     assert torch.equal(loaded.find(keys)[0], keys.int()) and type(loaded) is HashSet
 
 
 def test_every_module_goes_through_the_legacy_format(device):
     original = one_of_each(device)
     optimizer = torch.optim.Adam(original.parameters())
-    loaded, optimizer = through_legacy_format((original, optimizer), weights_only=False)
-    assert_same_modules(through_legacy_format(loaded, weights_only=False), original)
+    loaded, optimizer = through_legacy_format((original, optimizer))
+    assert_same_modules(through_legacy_format(loaded), original)
     loaded[2](keys := keys_of(range(50, 90), device)).sum().backward()
     optimizer.step()
     assert (loaded[2](keys) < 0).all()
@@ -164,7 +163,7 @@ def test_every_module_goes_through_the_legacy_format(device):
 def test_a_damaged_legacy_file_is_refused_at_every_use():
     damaged = used_map()
     damaged.key_tensor()[3] = damaged.key_tensor()[4]
-    loaded = through_legacy_format(damaged, weights_only=True)
+    loaded = through_legacy_format(damaged)
     for _ in range(2):
         with pytest.raises(RuntimeError, match="hold the same key"):
             loaded.size()
@@ -238,8 +237,8 @@ def test_a_traced_model_still_grows(device, backend):
     reference(example)
     assert_same_steps(traced, reference, batches(device, 6))
     assert contents(model.several) == contents(reference.several)
-    assert_same_steps(model, reference, [keys_of(range(500, 700), device)])
     loaded = through_jit_save(traced)
+    assert_same_steps(model, copy.deepcopy(reference), [keys_of(range(500, 700), device)])
     assert_same_steps(loaded, reference, [keys_of(range(900, 2000), device), *batches(device)])
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from map_model import ELECTION_KEYS, ELECTION_THREADS, distinct_keys, lengthened, new_map, ops
@@ -18,6 +18,16 @@ def fenced(tensor):
     return whole[MARGIN:-MARGIN].view_as(tensor).copy_(tensor), [whole[:MARGIN], whole[-MARGIN:]]
 
 
+def size_if_sound(table, key_buffer):
+    """By the heap and the keys alone, which is all that a rebuilt table can have wrong."""
+    used, freed, refusals = table[:3].tolist()
+    if not 0 <= freed <= used <= len(key_buffer) or refusals < 0:
+        return None
+    rows = set(range(used)) - set(table[32 : 32 + freed].tolist())
+    keys = {tuple(key) for key in key_buffer[sorted(rows)].tolist()}
+    return len(rows) if len(keys) == len(rows) == used - freed else None
+
+
 @pytest.mark.parametrize("key_dim", [1, 3, 5])
 @given(
     seed=st.integers(0, 2**31),
@@ -27,6 +37,9 @@ def fenced(tensor):
         [(0, 24), (0, 700), (-(2**31), -(2**31) + 700), (-(2**31), 2**31), (-1, 0)]
     ),
 )
+# One that stays sound, and one that does not.
+@example(seed=1, share=0.0, span=(0, 24))
+@example(seed=1, share=1.0, span=(-1, 0))
 def test_no_operator_hangs_or_strays(device, backend, key_dim, seed, share, span):
     torch.manual_seed(seed)
     keys = distinct_keys(500, device, key_dim)
@@ -55,10 +68,12 @@ def test_no_operator_hangs_or_strays(device, backend, key_dim, seed, share, span
         assert all(((row >= -1) & (row < CAPACITY)).all() for row in rows)
         ops.hashmap_erase(*state, batch)
     assert ops.hashmap_bucket_sizes(*state).sum() <= CAPACITY
-    try:
-        ops.hashmap_check(*ops.hashmap_reserve(*state, 400))
-    except RuntimeError as error:
-        assert "is damaged" in str(error)
+    rebuilt = ops.hashmap_reserve(*state, 400)
+    if (size := size_if_sound(*rebuilt)) is None:
+        with pytest.raises(RuntimeError, match="is damaged"):
+            ops.hashmap_check(*rebuilt)
+    else:
+        assert ops.hashmap_check(*rebuilt) == size
     assert all((margin == 77).all() for margin in table_margins + key_margins + value_margins)
 
 

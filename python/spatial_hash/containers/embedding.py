@@ -17,6 +17,7 @@ from .container import Container, Device
 from .exchange import agree, deduplicate
 from .optimizers import follow_rows, reset_rows
 from .pickling import postponed
+from .sparse_read import read_with_sparse_gradient
 from .rows import (
     announce_resize,
     fill_rows,
@@ -193,16 +194,16 @@ class HashEmbedding(Container, torch.nn.Embedding):
     def _vectors(self, rows: Tensor, complete: bool) -> Tensor:
         """`complete` promises that no row is -1."""
         weight = self.weight
+        if not is_scripting():  # noqa: SIM102  TorchScript skips only a whole `if`.
+            if torch.jit.is_tracing() and not torch.is_grad_enabled():
+                # A trace may be trained later, and torch checks it against one made without grad.
+                return torch.enable_grad()(self._vectors)(rows, complete)
         if not (weight.requires_grad and torch.is_grad_enabled()):
             return read_rows(weight, rows, 0)
         if complete and self.sparse:
             vectors = torch.embedding(weight, rows, sparse=True)
         elif self.sparse:
-            # Even a zero in a sparse gradient would make an optimizer step that row.
-            found = (rows >= 0).nonzero()[:, 0]
-            vectors = weight.new_zeros([rows.size(0), self.embedding_dim]).index_copy(
-                0, found, torch.embedding(weight, rows[found], sparse=True)
-            )
+            vectors = read_with_sparse_gradient(weight, rows)
         else:
             vectors = read_rows(weight, rows, 0)
         # Inside a `torch.func` transform of something else, the vectors need no gradient.
@@ -219,11 +220,11 @@ class HashEmbedding(Container, torch.nn.Embedding):
     def _add(self, keys: Tensor) -> tuple[Tensor, bool]:
         if not is_scripting() and self._was_wrapped():
             return self._add_if_replicated(keys)
-        if not is_scripting() and self._is_replica:
-            return self._find_in_replica(keys), True
+        if not is_scripting():  # noqa: SIM102  TorchScript skips only a whole `if`.
+            if self._is_replica:
+                return self._find_in_replica(keys), True
         return self._insert(self._listed(keys), [])[0], self.grow
 
-    @torch.jit.unused
     def _find_in_replica(self, keys: Tensor) -> Tensor:
         rows, found = self.find(self._listed(keys))
         if not found.all():

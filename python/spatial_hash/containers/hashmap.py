@@ -15,6 +15,7 @@ from .container import Container, Device, Shape, as_shape, describe
 from .key_index import KeyIndex, Part, Registered
 from .optimizers import follow_rows
 from .rows import announce_resize, read_rows, resize_leaf
+from .tracing import last_occurrences
 
 Path = str | os.PathLike[str]
 
@@ -197,7 +198,7 @@ class HashMap(Storable):
         keys = self._flat("keys", keys)
         checked = self._checked_values(keys, values)
         indices, inserted = self._insert(keys, checked)
-        last = torch.ops.spatial_hash._hashmap_last_occurrences(indices, self.capacity())
+        last = last_occurrences(indices, self.key_index.key_buffer)
         for i, buffer in enumerate(self._row_tensors()):
             torch.ops.spatial_hash.hashmap_store(buffer.detach(), indices, last, checked[i])
         return indices, inserted

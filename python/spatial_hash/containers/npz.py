@@ -35,7 +35,9 @@ def write(path: str | os.PathLike[str], keys: Tensor, values: list[Tensor]) -> N
     target = _with_suffix(path).resolve()
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("xb") as file:
+        # Private from the start, since whoever opens a file may read it after its mode has changed.
+        partial.touch(0o600 if target.exists() else 0o666, exist_ok=False)
+        with partial.open("wb") as file:
             if target.exists():
                 shutil.copymode(target, partial)
             np.savez(file, **arrays)
