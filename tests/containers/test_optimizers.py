@@ -97,7 +97,11 @@ class Factored(optim.Optimizer):
         for leaf in self.param_groups[0]["params"]:
             state, squares = self.state[leaf], leaf.grad.square()
             terms = {"each": squares, "rows": squares.sum(1), "columns": squares.sum(0, True)}
-            for name, term in {**terms, "flat": squares.sum(0), "pairs": squares.T @ squares}.items():
+            for name, term in {
+                **terms,
+                "flat": squares.sum(0),
+                "pairs": squares.T @ squares,
+            }.items():
                 state.setdefault(name, torch.zeros_like(term)).add_(term)
             scale = state["each"] + state["rows"][:, None] + state["columns"] + state["flat"]
             leaf -= leaf.grad / (1 + scale + state["pairs"].sum(0)).sqrt()
@@ -117,7 +121,9 @@ def test_only_state_by_row_grows_and_is_evicted(device):
         embedding.erase(keys[:1])
         for tensor in (plain.data, theirs.state[plain]["each"], theirs.state[plain]["rows"]):
             tensor[0] = 0
-    torch.testing.assert_close(ours.state[embedding.weight]["columns"], theirs.state[plain]["columns"])
+    torch.testing.assert_close(
+        ours.state[embedding.weight]["columns"], theirs.state[plain]["columns"]
+    )
 
 
 def test_state_that_could_be_by_row_or_by_column_is_refused():

@@ -17,7 +17,6 @@ from .container import Container, Device
 from .exchange import agree, deduplicate
 from .optimizers import follow_rows, reset_rows
 from .pickling import postponed
-from .sparse_read import read_with_sparse_gradient
 from .rows import (
     announce_resize,
     fill_rows,
@@ -27,6 +26,7 @@ from .rows import (
     resize_leaf,
     version_of,
 )
+from .sparse_read import read_with_sparse_gradient
 
 # Options of `torch.nn.Embedding` that have no meaning here, each with the value that turns it off.
 _UNSUPPORTED = {"padding_idx": None, "max_norm": None, "scale_grad_by_freq": False}
@@ -237,6 +237,11 @@ class HashEmbedding(Container, torch.nn.Embedding):
     def _insert_or_refuse(
         self, table: Tensor, key_buffer: Tensor, keys: Tensor, values: list[Tensor]
     ) -> tuple[Tensor, Tensor]:
+        if not is_scripting():  # noqa: SIM102  TorchScript skips only a whole `if`.
+            if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
+                # Otherwise the compiler adds a dense gradient for the weight that was written.
+                with torch.no_grad():
+                    return self._insert_or_refuse(table, key_buffer, keys, values)
         indices, inserted = torch.ops.spatial_hash.hashmap_insert(
             table, key_buffer, keys, self._writable_weight()
         )
