@@ -29,7 +29,7 @@ def guard_checkpoints() -> None:
 
 @functools.cache
 def _wrap_planners() -> None:
-    from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner
+    from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 
     for planner, name, wrapper in [
         (DefaultSavePlanner, "create_local_plan", _plan_with_digests),

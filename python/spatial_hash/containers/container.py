@@ -3,8 +3,9 @@
 import copy
 import math
 import operator
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any, SupportsIndex, TypeVar, cast
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -44,6 +45,9 @@ class Container(torch.nn.Module):
 
     _key_shape: list[int]
     key_index = Registered[KeyIndex]("_modules")
+    if TYPE_CHECKING:  # TorchScript would try to read these annotations.
+        _lock: threading.RLock
+        _threads: set[int]
 
     @checked_arguments
     def __init__(

@@ -53,8 +53,9 @@ def postponed(module: torch.nn.Module, kind: type, state: Any) -> bool:
     """
     if not _is_in_legacy_load():
         return False
-    vars(module)["_postponed"] = type(module), kind, state
-    object.__setattr__(module, "__class__", _unfinished(type(module)))
+    original: type = type(module)
+    vars(module)["_postponed"] = original, kind, state
+    object.__setattr__(module, "__class__", _unfinished(original))
     return True
 
 

@@ -10,10 +10,10 @@ from torch.optim import Adafactor, Optimizer
 ROW_COUNTS = "_spatial_hash_row_counts"
 
 # What torch's optimizers keep for each element or row.
-TORCH_NAMES = frozenset(
-    "acc_delta ax exp_avg exp_avg_sq exp_inf grad_avg max_exp_avg_sq momentum_buffer prev row_var "
-    "square_avg step_size sum variance".split()
-)
+TORCH_NAMES = {
+    "acc_delta", "ax", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq",
+    "momentum_buffer", "prev", "row_var", "square_avg", "step_size", "sum", "variance",
+}  # fmt: skip
 
 _learned: weakref.WeakKeyDictionary[Optimizer, dict[tuple[int, str], bool]]
 _learned = weakref.WeakKeyDictionary()

@@ -35,7 +35,7 @@ def _make_room(
     table: Tensor, key_buffer: Tensor, row_tensors: list[Tensor], keys: Tensor, most: int
 ) -> Tensor:
     """In place, since a trace cannot set its module's attributes."""
-    rows, _ = torch.ops.spatial_hash.hashmap_find(table, key_buffer, keys)
+    rows: Tensor = torch.ops.spatial_hash.hashmap_find(table, key_buffer, keys)[0]
     needed = int(torch.ops.spatial_hash._hashmap_rows_needed(table, key_buffer, keys, rows))
     if needed > key_buffer.size(0):
         capacity = max(needed, min(2 * key_buffer.size(0), most))
