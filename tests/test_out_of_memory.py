@@ -193,7 +193,8 @@ def in_a_container():
 
 MOCK_CGROUPS = {
     "version 1": """mkdir memory && cd memory && echo 1000000000 > memory.limit_in_bytes
-        echo 950000000 > memory.usage_in_bytes && echo total_inactive_file 50000000 > memory.stat""",
+        echo 950000000 > memory.usage_in_bytes
+        echo total_inactive_file 50000000 > memory.stat""",
     "version 2": """echo 1000000000 > memory.max && echo 950000000 > memory.current
         echo inactive_file 50000000 > memory.stat""",
 }

@@ -424,8 +424,8 @@ def embeddings_of(parameters: Iterable[Tensor]) -> list[HashEmbedding]:
 
 def _refuse_sharding(weight: Any) -> None:
     """`fully_shard` and tensor parallelism set a `DTensor`. The older FSDP sets a view."""
-    kinds = {type(weight).__name__, type(getattr(weight, "_base", None)).__name__}
-    if kinds & {"DTensor", "FlatParameter"}:
+    is_flattened = hasattr(getattr(weight, "_base", None), "_is_flat_param")
+    if is_flattened or type(weight).__name__ == "DTensor":
         raise RuntimeError(
             "the weight of a HashEmbedding cannot be sharded, since ranks would give one row to "
             "different keys: use DistributedDataParallel or replicate for it, or a ShardedHashMap"
