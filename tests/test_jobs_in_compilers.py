@@ -193,3 +193,10 @@ def test_gradients_pass_through_vmap(device, job):
     torch.testing.assert_close(
         *(torch.autograd.grad(each.square().sum(), clouds) for each in (mapped, looped))
     )
+
+
+def test_torchs_private_test_for_batched_tensors_still_tells_them():
+    is_batched, answers = torch._C._functorch.is_batchedtensor, []
+    plain = torch.ones(2, 3, requires_grad=True)
+    torch.vmap(lambda row: answers.extend(map(is_batched, [row, row + 1, plain])) or row)(plain)
+    assert answers == [True, True, False]

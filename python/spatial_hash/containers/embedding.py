@@ -115,7 +115,8 @@ class HashEmbedding(Container, torch.nn.Embedding):
                 "embeddings and keys must have shapes [N, embedding_dim] and [N, key_dim], "
                 f"got {list(embeddings.shape)} and {list(keys.shape)}"
             )
-        options = dict(key_dtype=keys.dtype, capacity=len(keys), device=embeddings.device) | options
+        like = {"key_dtype": keys.dtype, "capacity": len(keys), "device": embeddings.device}
+        options = {**like, **options}
         key_dim = keys.size(1) if keys.dim() == 2 else 1
         made = cls(embeddings.size(1), key_dim, **options).to(embeddings.dtype)
         made.reserve(len(keys))
