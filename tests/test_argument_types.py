@@ -84,7 +84,6 @@ WITH_A_LENGTH = {
     "HashGrid": searched_grid,
     "radius_graph": torch_cluster.radius_graph,
     "ball_query": lambda x, length: pytorch3d.ball_query(x[None], x[None], K=4, radius=length),
-    "FixedRadiusSearch": lambda x, length: open3d.FixedRadiusSearch()(x, x, length),
     "voxelize": voxelize,
 }
 

@@ -55,7 +55,7 @@ def observed(module):
         return [tensor.tolist() for tensor in (*found, module.point_ids, module.cell_ends)]
     if isinstance(module, HashEmbedding):
         assert len(module.weight) == module.capacity()
-        return contents(module), module.weight[module.active_buf_indices()].tolist()
+        return contents(module), module.weight.tolist(), module.erased_at.bool().tolist()
     assert {len(buffer) for buffer in module.value_tensors()} == {module.capacity()}
     return contents(module)
 

@@ -1,5 +1,7 @@
 """Decorators that keep other threads and signal handlers from seeing a method half done."""
 
+# What `signal` wraps. Its conversions to enums would take longer than a small insert.
+import _signal  # type: ignore[import-not-found]
 import signal
 import threading
 from typing import Any
@@ -49,7 +51,7 @@ def _with_signals_held(method: Any, arguments: tuple[Any, ...], keywords: dict[s
     # Handlers run only in the main thread. A signal mask would not do: any thread can receive.
     if threading.current_thread() is not threading.main_thread():
         return method(*arguments, **keywords)
-    handlers: dict[int, Any] = {n: h for n in _SIGNALS if callable(h := signal.getsignal(n))}
+    handlers: dict[int, Any] = {n: h for n in _SIGNALS if callable(h := _signal.getsignal(n))}
     arrived: dict[int, Any] = {}
     is_holding = True
 
@@ -61,12 +63,12 @@ def _with_signals_held(method: Any, arguments: tuple[Any, ...], keywords: dict[s
 
     try:
         for number in handlers:
-            signal.signal(number, hold)
+            _signal.signal(number, hold)
         return method(*arguments, **keywords)
     finally:
         is_holding = False
         for number, handler in handlers.items():
-            signal.signal(number, handler)
+            _signal.signal(number, handler)
         for number, frame in arrived.items():
             handlers[number](number, frame)
 
