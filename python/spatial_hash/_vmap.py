@@ -23,12 +23,30 @@ def _looped(operator: Any) -> Rule:
             both = zip(arguments, dims, strict=True)
             return operator(*(it if dim is None else it.select(dim, item) for it, dim in both))
 
+        if info.batch_size == 0:
+            return _no_results(operator, dims, arguments), 0
         results = [call(item) for item in range(info.batch_size)]
         if isinstance(results[0], Tensor):
             return torch.stack(results), 0
         return tuple(torch.stack(each) for each in zip(*results, strict=True)), 0
 
     return rule
+
+
+def _no_results(operator: Any, dims: Dims, arguments: tuple[Any, ...]) -> Any:
+    """For an empty batch, as in the Jacobian of no pairs. Meta tensors give an item's shapes."""
+
+    def stand_in(argument: Any, dim: int | None) -> Any:
+        if not isinstance(argument, Tensor):
+            return argument
+        shape = [extent for axis, extent in enumerate(argument.shape) if axis != dim]
+        return argument.new_empty(shape, device="meta")
+
+    def none_of(result: Tensor) -> Tensor:
+        return result.new_empty(0, *result.shape, device=arguments[0].device)
+
+    results = operator(*map(stand_in, arguments, dims))
+    return none_of(results) if isinstance(results, Tensor) else tuple(map(none_of, results))
 
 
 def _as_channels(operator: Any) -> Rule:
@@ -69,6 +87,8 @@ for _operator in (_ops._scatter, _ops._gather_sum, _ops._gather_sum_transposed):
 for _operator in (
     _ops._scatter_backward,
     _ops._pair_dots,
+    _ops._group_indices,
+    _ops._edge_index,
     _ops._distances_backward,
     _ops._vectors_backward,
     _ops._cell_backward,

@@ -27,7 +27,7 @@ def gather(values: Tensor, index: Tensor, fill: int | float = 0) -> Tensor:
         raise ValueError("values must have shape [N, ...], got []")
     _check_index(index)
     if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript must not compile the inner test.
-        if isinstance(fill, (complex, Tensor)):
+        if values.is_quantized or not _is_plain(fill):
             return _gather_then_fill(values, index, fill)
     return take_rows(values, index, fill, True)
 
@@ -42,10 +42,19 @@ def take_rows(values: Tensor, index: Tensor, fill: int | float, strict: bool) ->
     return rows
 
 
+def _is_plain(fill: Any) -> bool:
+    return isinstance(fill, float) or (isinstance(fill, int) and fill < 1 << 63)
+
+
 def _gather_then_fill(values: Tensor, index: Tensor, fill: Any) -> Tensor:
-    """For the fills that `masked_fill` takes and the operator does not."""
-    missing = (index == -1).view(index.shape + (1,) * (values.dim() - 1))
-    return take_rows(values, index, 0, True).masked_fill(missing, fill)
+    """For what `masked_fill` takes and the operator does not, such as NumPy's numbers."""
+    missing = index == -1
+    if values.is_quantized:
+        rows = values.index_select(0, index.masked_fill(missing, 0).flatten())
+        rows = rows.view(index.shape + values.shape[1:])
+    else:
+        rows = take_rows(values, index, 0, True)
+    return rows.masked_fill(missing.view(index.shape + (1,) * (values.dim() - 1)), fill)
 
 
 @checked_arguments
@@ -75,6 +84,9 @@ def scatter(values: Tensor, index: Tensor, size: int, reduce: str = "sum") -> Te
 
 def reduce_rows(values: Tensor, index: Tensor, size: int, reduce: str) -> Tensor:
     """`scatter`, once its dtypes and `reduce` are checked."""
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if _is_traced(size):
+            return _run_scripted(_reduce_to_traced_size, values, index, size, reduce)
     if values.is_floating_point():
         wide = values if values.element_size() >= 4 else values.float()
     else:
@@ -87,7 +99,8 @@ def reduce_rows(values: Tensor, index: Tensor, size: int, reduce: str) -> Tensor
         wide = (result ^ sign).masked_fill(sources < 0, 0)
     else:
         wide, _ = torch.ops.spatial_hash._scatter(wide, index, size, reduce)
-    return wide.to(values.dtype) if is_extreme or values.is_floating_point() else wide
+    reduced: Tensor = wide.to(values.dtype) if is_extreme or values.is_floating_point() else wide
+    return reduced
 
 
 @checked_arguments
@@ -140,8 +153,37 @@ def group_indices(index: Tensor, size: int, k: int) -> Tensor:
         int32 ``[size, k]``. Each row ascends, and is padded with -1.
     """
     _check_index(index)
+    return first_positions(index, size, k)
+
+
+def first_positions(index: Tensor, size: int, k: int) -> Tensor:
+    """`group_indices`, once its dtype is checked."""
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if _is_traced(size):
+            return _run_scripted(_positions_of_traced_size, index, size, k)
     positions: Tensor = torch.ops.spatial_hash._group_indices(index, size, k)
     return positions
+
+
+# In `torch.jit.trace` a size that comes from a shape is a tensor. Given to an operator it becomes a
+# constant, but a scripted function reads it on each run.
+
+
+def _is_traced(size: Any) -> bool:
+    return isinstance(size, Tensor) and torch.jit.is_tracing()
+
+
+def _run_scripted(function: Any, *arguments: Any) -> Tensor:
+    result: Tensor = torch.jit.script(function)(*arguments)
+    return result
+
+
+def _reduce_to_traced_size(values: Tensor, index: Tensor, size: Tensor, reduce: str) -> Tensor:
+    return reduce_rows(values, index, int(size), reduce)
+
+
+def _positions_of_traced_size(index: Tensor, size: Tensor, k: int) -> Tensor:
+    return first_positions(index, int(size), k)
 
 
 def _check_index(index: Tensor) -> None:

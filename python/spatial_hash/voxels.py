@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import checked_arguments
-from .indexing import reduce_rows, take_rows
+from .indexing import first_positions, reduce_rows, take_rows
 
 
 class Voxels(NamedTuple):
@@ -98,5 +98,4 @@ def _reduce(features: Tensor, inverse: Tensor, counts: Tensor, reduce: str) -> T
         )
     if reduce != "first":
         return reduce_rows(features, inverse, voxels, reduce)
-    first = torch.ops.spatial_hash._group_indices(inverse, voxels, 1)
-    return take_rows(features, first.squeeze(1), 0, False)
+    return take_rows(features, first_positions(inverse, voxels, 1).squeeze(1), 0, False)

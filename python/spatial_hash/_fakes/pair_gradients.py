@@ -4,7 +4,9 @@ from .register import register_fake
 
 
 @register_fake("spatial_hash::_distances_backward")
-def _distances_backward(gradient: Tensor, points: Tensor, *pairs: object) -> Tensor:
+def _distances_backward(
+    gradient: Tensor, points: Tensor, index: Tensor, splits: Tensor | None, *options: object
+) -> Tensor:
     return points.new_empty(points.shape)
 
 

@@ -3,6 +3,8 @@ from torch import Tensor
 
 from .register import register_fake
 
+# `register_fake` lets an argument named `row_splits` be on any device, so here it is `splits`.
+
 
 @register_fake("spatial_hash::_gather")
 def _gather(values: Tensor, index: Tensor, fill: float, strict: bool) -> Tensor:
@@ -23,23 +25,21 @@ def _scatter_backward(values: Tensor, index: Tensor, detail: Tensor, reduce: str
 
 @register_fake("spatial_hash::_gather_sum")
 def _gather_sum(
-    values: Tensor, index: Tensor, weights: Tensor | None, row_splits: Tensor | None
+    values: Tensor, index: Tensor, weights: Tensor | None, splits: Tensor | None
 ) -> Tensor:
-    rows = index.shape[:-1] if row_splits is None else [row_splits.shape[0] - 1]
+    rows = index.shape[:-1] if splits is None else [splits.shape[0] - 1]
     return values.new_empty((*rows, *values.shape[1:]))
 
 
 @register_fake("spatial_hash::_gather_sum_transposed")
 def _gather_sum_transposed(
-    values: Tensor, index: Tensor, weights: Tensor | None, row_splits: Tensor | None, size: int
+    values: Tensor, index: Tensor, weights: Tensor | None, splits: Tensor | None, size: int
 ) -> Tensor:
-    return values.new_empty((size, *values.shape[index.dim() - 1 if row_splits is None else 1 :]))
+    return values.new_empty((size, *values.shape[index.dim() - 1 if splits is None else 1 :]))
 
 
 @register_fake("spatial_hash::_pair_dots")
-def _pair_dots(
-    values: Tensor, index: Tensor, row_values: Tensor, row_splits: Tensor | None
-) -> Tensor:
+def _pair_dots(values: Tensor, index: Tensor, row_values: Tensor, splits: Tensor | None) -> Tensor:
     return values.new_empty(index.shape)
 
 
@@ -49,7 +49,7 @@ def _group_indices(index: Tensor, size: int, k: int) -> Tensor:
 
 
 @register_fake("spatial_hash::_edge_index")
-def _edge_index(index: Tensor, row_splits: Tensor) -> Tensor:
+def _edge_index(index: Tensor, splits: Tensor) -> Tensor:
     return index.new_empty(2, index.shape[0], dtype=torch.int64)
 
 
