@@ -9,8 +9,14 @@ from support import assert_identical
 
 ops = torch.ops.spatial_hash
 
-# Saved models call these, and today's functions do not.
-SUPERSEDED = set()
+# Saved models call these, and today's programs do not.
+SUPERSEDED = {
+    "_radius_search",
+    "_radius_knn",
+    "_neighbor_list",
+    "_voxelize_features",
+    "_hashmap_gather",
+}
 # Only growth calls these, which an exported program refuses.
 OF_GROWTH = {"_hashmap_rows_needed", "_hashmap_forbid_capture"}
 
@@ -35,6 +41,33 @@ def jobs(points, batch):
         *sh.neighbor_list(points, 0.2, cell, half=True, max_pairs=500),
         torch_cluster.radius_graph(points, 0.2, batch),
         pytorch3d.ball_query(points[None], points[None], K=3).idx,
+    ]
+
+
+def moves(points, batch):
+    nearest, listed = sh.radius_knn(points, 0.2, 4), sh.radius_search(points, 0.2)
+    return [
+        sh.edge_index(nearest),
+        sh.gather(points, nearest.index, 0.5),
+        sh.scatter(points, batch, 3, "mean"),
+        sh.gather_sum(points, nearest.index, nearest.distances),
+        sh.gather_sum(points, listed.index, None, listed.row_splits),
+        sh.group_indices(batch, 2, 5),
+    ]
+
+
+def backward_operators(points, batch):
+    """As in an exported training step. The order of a sum of two terms does not matter."""
+    first, second = torch.arange(200, device=points.device).view(2, 100)
+    index, gradient = first.unsqueeze(1), points[100:]
+    sources, shifts = ops._scatter(points, batch, 2, "max")[1], (gradient * 3).int()
+    return [
+        ops._scatter_backward(points[:2], batch, sources, "max"),
+        ops._gather_sum_transposed(gradient, index, None, None, 200),
+        ops._pair_dots(points, index, gradient, None),
+        ops._distances_backward(gradient[:, :1], points, index, None, "L2", False),
+        ops._vectors_backward(gradient, first, second, 200),
+        ops._cell_backward(gradient, first, shifts, first, 100),
     ]
 
 
@@ -74,6 +107,8 @@ class Everything(torch.nn.Module):
         return [
             *searches(points, batch),
             *jobs(points, batch),
+            *moves(points, batch),
+            *backward_operators(points, batch),
             *open3d_table(points, splits),
             *map_operators(keys),
             *self.map.assign(keys[:50], [points[:50], batch[:50]]),

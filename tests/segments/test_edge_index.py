@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -51,6 +53,12 @@ def test_the_result_of_every_search(device, count):
     check(neighbor_list(points, 0.1, cell))
     for max_pairs in (100, 60_000):
         check(neighbor_list(points, 0.1, cell, half=True, max_pairs=max_pairs))
+
+
+def test_a_result_in_another_container(device):
+    found = radius_search(torch.rand(50, 3, device=device), 0.3)
+    for other in (tuple(found), list(found), SimpleNamespace(**found._asdict())):
+        assert_equal(edge_index(other), expected_edges(found))
 
 
 @each_index_dtype

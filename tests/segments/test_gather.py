@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -92,10 +93,19 @@ def test_fills_of_every_element_size(device, dtype, layout):
         assert_equal(found, expected_gather(values, index, FILLS[dtype]))
 
 
-def test_complex_and_tensor_fills(device):
+def test_fills_that_are_no_plain_number(device):
     values, index = torch.tensor([1j, 2], device=device), torch.tensor([1, -1], device=device)
     assert gather(values, index, 3 - 1j).tolist() == [2, 3 - 1j]
     assert gather(values.real, index, torch.tensor(5.0)).tolist() == [2, 5]
+    for fill in (np.float32(0.5), np.int64(3), np.bool_(True), 1 << 63):
+        assert gather(values.real, index, fill).tolist() == [2, fill]
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_quantized_values():
+    values = torch.quantize_per_tensor(torch.tensor([[1.0, 2], [3, 4]]), 0.5, 7, torch.quint8)
+    found = gather(values, torch.tensor([[1, -1]]), 1.5)
+    assert found.dequantize().tolist() == [[[3, 4], [1.5, 1.5]]]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.complex64], ids=str)
