@@ -57,7 +57,7 @@ pub fn erase(map: &Map, keys: &Keys, scratch: &Scratch, erased: &mut Tensor) -> 
     // The two sections follow each other, and the CPU interleaves them.
     let sections = scratch.records.start..scratch.records.start + 2 * keys.count;
     // SAFETY: an erase has no other view of these sections.
-    let records = unsafe { scratch.tensor.in_place(sections) }?;
+    let records = unsafe { scratch.tensor.in_place::<u32>(sections) }?.as_chunks_mut().0;
     let mask = erased.as_mut_slice()?;
     with_slots!(map, keys.count, update.heap.high_water, |slots| {
         update.mark(slots, records, mask);
