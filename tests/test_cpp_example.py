@@ -23,7 +23,7 @@ def run_model(*arguments, points=""):
 
 
 @needs_torchscript
-def test_the_saved_model_gives_labels_and_neighbours(device, tmp_path):
+def test_the_saved_model_gives_labels_neighbours_and_gradients(device, tmp_path):
     run_python(EXAMPLE / "save_model.py", tmp_path / "scene.pt")
     points = torch.randint(-8, 48, (2000, 3)) / 4
     text = "".join("{} {} {}\n".format(*point) for point in points.tolist())
@@ -36,6 +36,14 @@ def test_the_saved_model_gives_labels_and_neighbours(device, tmp_path):
     counts = ((points[:, None] - points).square().sum(dim=2) <= 1).sum(dim=1) - 1
     printed = [list(map(int, line.split())) for line in result.stdout.splitlines()]
     assert printed == torch.stack([labels, counts], dim=1).tolist()
+
+    result = run_model(LIBRARY, tmp_path / "scene.pt", device, "--gradient", points=text)
+    assert result.returncode == 0, result.stderr
+    points.requires_grad_()
+    distances = torch.cdist(points, points, compute_mode="donot_use_mm_for_euclid_dist")
+    ((1 - distances).relu().square().sum() / 2).backward()
+    printed = [list(map(float, line.split())) for line in result.stdout.splitlines()]
+    torch.testing.assert_close(torch.tensor(printed), points.grad, rtol=0, atol=1e-4)
 
 
 def test_the_library_loads_without_python(tmp_path):

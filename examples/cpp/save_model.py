@@ -23,6 +23,12 @@ class Scene(torch.nn.Module):
         labels = gather(self.labels.lookup(voxels.coords, -1), voxels.inverse, -1)
         return labels, neighbors.row_splits.diff()
 
+    @torch.jit.export
+    def energy(self, points: Tensor) -> Tensor:
+        """Of springs that push neighbours apart. It is differentiable in the points."""
+        neighbors = radius_search(points, self.radius, exclude_self=True, return_distances=True)
+        return (self.radius - neighbors.distances).square().sum() / 2
+
 
 if __name__ == "__main__":
     # A cube of 10 x 10 x 10 unit voxels, in which (x, y, z) has the label 100 x + 10 y + z.
