@@ -21,6 +21,9 @@ struct Array {
   DEVICE const T& operator[](int i) const { return items[i]; }
 };
 
+template <bool FIRST, class A, class B> struct Pick { using Type = A; };
+template <class A, class B> struct Pick<false, A, B> { using Type = B; };
+
 constexpr u32 WARP_SIZE = 32;
 constexpr u32 FULL_WARP = 0xffffffffu;
 

@@ -3,9 +3,11 @@
 //! Loading this library registers the operators; `docs/architecture.md` is the map of the code.
 
 mod bucket_sort;
+mod cells;
+mod clusters;
+mod compat;
 mod cpu;
 mod cuda;
-mod first_within;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod hashmap;
@@ -17,19 +19,20 @@ mod python;
 mod ranking;
 mod search;
 mod segments;
-mod spatial_table;
 mod torch;
 mod voxelize;
+mod walk;
 
 /// Every structure's operators.
 const OPERATORS: &[&[torch::Operator]] = &[
     hashmap::OPERATORS,
     hashmap::containers::OPERATORS,
     search::OPERATORS,
-    spatial_table::OPERATORS,
+    compat::spatial_table::OPERATORS,
     voxelize::OPERATORS,
     periodic::OPERATORS,
-    first_within::OPERATORS,
+    clusters::OPERATORS,
+    compat::first_within::OPERATORS,
     segments::OPERATORS,
     pair_gradients::OPERATORS,
 ];
@@ -38,6 +41,18 @@ torch::export_operators!(OPERATORS);
 
 /// Every CUDA program, so that a machine with no GPU can still compile them all.
 #[cfg_attr(not(feature = "python"), expect(dead_code))]
+fn programs() -> impl Iterator<Item = cuda::Program> {
+    use {cells::Cells, periodic::Periodic, walk::Open};
+    (PROGRAMS.iter().copied().copied())
+        .chain(walk::cuda::programs::<Cells, Open>())
+        .chain(walk::cuda::programs::<Cells, Periodic>())
+        .chain(clusters::cuda::walk_programs::<Open>())
+        .chain(clusters::cuda::walk_programs::<Periodic>())
+        .chain(compat::first_within::walk_programs())
+        .chain(compat::spatial_table::walk_programs())
+}
+
+/// Those that are no walks.
 const PROGRAMS: &[&cuda::Program] = &[
     &bucket_sort::cuda::PROGRAM,
     &hashmap::containers::PROGRAM,
@@ -46,16 +61,13 @@ const PROGRAMS: &[&cuda::Program] = &[
     &hashmap::cuda::LOOKUP,
     &hashmap::cuda::MAINTENANCE,
     &hashmap::values::PROGRAM,
-    &search::cells::BUILD_PROGRAM,
-    &search::cells::LISTS_PROGRAM,
-    &search::cells::NEAREST_PROGRAM,
-    &search::cuda::ROW_SPLITS_PROGRAM,
-    &search::cuda::SORT_ROWS_PROGRAM,
-    &search::records::PROGRAM,
-    &search::warp_grid::PROGRAM,
-    &spatial_table::BUILD_PROGRAM,
-    &spatial_table::CHECK_PROGRAM,
-    &spatial_table::SEARCH_PROGRAM,
+    &cells::BUILD_PROGRAM,
+    &walk::cuda::SCAN_PROGRAM,
+    &walk::records::PROGRAM,
+    &clusters::cuda::PROGRAM,
+    &compat::warp_grid::PROGRAM,
+    &compat::spatial_table::BUILD_PROGRAM,
+    &compat::spatial_table::CHECK_PROGRAM,
     &voxelize::assign::cuda::PROGRAM,
     &segments::edges::PROGRAM,
     &segments::fixed_point::PROGRAM,
@@ -67,5 +79,5 @@ const PROGRAMS: &[&cuda::Program] = &[
     &segments::scatter::PROGRAM,
     &pair_gradients::cuda::PROGRAM,
     &periodic::cuda::PROGRAM,
-    &first_within::cuda::PROGRAM,
+    &periodic::wrap::PROGRAM,
 ];

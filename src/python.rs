@@ -19,14 +19,14 @@ mod native {
 
     /// The names of the CUDA programs.
     #[pyfunction]
-    fn cuda_programs() -> Vec<&'static str> {
-        crate::PROGRAMS.iter().map(|program| program.file).collect()
+    fn cuda_programs() -> Vec<String> {
+        crate::programs().map(|program| program.name()).collect()
     }
 
     /// Compiles a program's sample variants for `sm_<architecture>`. Needs NVRTC, but no GPU.
     #[pyfunction]
     fn compile_cuda_program(name: &str, architecture: u32) -> Result<Vec<Vec<u8>>> {
-        let program = crate::PROGRAMS.iter().find(|program| program.file == name);
+        let program = crate::programs().find(|program| program.name() == name);
         program
             .with_context(|| format!("no CUDA program is named {name:?}"))?
             .compile_samples(architecture)

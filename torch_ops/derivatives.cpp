@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
+#include <torch/csrc/dynamo/compiled_autograd.h>
 
 #include <algorithm>
 
@@ -30,12 +31,26 @@ namespace {
 
 namespace autograd = torch::autograd;
 
+namespace compiled = torch::dynamo::autograd;
+
+Tensors input_gradients(const Rule& rule, const Operands& operands, const Tensor& given,
+                        const std::vector<bool>& wanted) {
+  Tensors results(wanted.size());
+  if (!given.defined()) return results;
+  const Tensor gradient = given.is_sparse() ? given.to_dense() : given;
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (wanted[i]) results[i] = rule.backward(operands, gradient, i);
+  }
+  return results;
+}
+
 class Backward final : public autograd::Node {
  public:
   Backward(const Rule& rule, const std::string& name, const Operands& operands)
       : rule_(rule), name_(name) {
     for (const auto& operand : operands.all) {
-      if (!operand.second.isTensor()) others_.all.push_back(operand);
+      const c10::IValue& value = operand.second;
+      if (value.isInt() || value.isSymInt() || value.isBool() || value.isString()) others_.all.push_back(operand);
     }
     for (const auto saved : rule.saved) {
       const Tensor tensor = operands.tensor(saved);
@@ -52,24 +67,76 @@ class Backward final : public autograd::Node {
     for (auto& saved : saved_) saved.reset_data();
   }
 
+  // Compiled autograd keys its graphs by these, and lets the integers vary.
+  void compiled_args(compiled::CompiledNodeArgs& arguments) const override {
+    arguments.collect(name_);
+    arguments.collect(saved_, false);
+    for (const auto& [name, value] : others_.all) {
+      arguments.collect(std::string(name));
+      if (value.isBool()) arguments.collect(value.toBool());
+      else if (value.isString()) arguments.collect(value.toStringRef());
+      else arguments.collect(value);
+    }
+  }
+
+  // Gives compiled autograd the backward pass as a function of the tensors and the integers.
+  Tensors apply_with_saved(const Tensors& gradients, compiled::SwapSavedVariables& swap) override {
+    Operands fixed;
+    std::vector<std::string_view> names;
+    std::vector<c10::IValue> values;
+    std::vector<at::TypePtr> types;
+    const auto pass = [&](std::string_view name, const c10::IValue& value) {
+      names.push_back(name);
+      values.push_back(value);
+      types.push_back(value.isTensor() ? at::TypePtr(at::TensorType::get()) : at::SymIntType::get());
+    };
+    for (auto& [name, value] : others_.all) {
+      if (value.isBool() || value.isString()) {
+        fixed.set(name, value);
+        continue;
+      }
+      swap.before(value);
+      pass(name, value);
+      swap.after(value);
+    }
+    swap.before(saved_);
+    const Operands operands = unpacked();
+    for (const auto& [name, value] : operands.all) {
+      if (value.isTensor()) pass(name, value);
+    }
+    swap.after(saved_);
+
+    const auto backward = [&rule = rule_, fixed, names, wanted = wanted()](
+                              const Tensors& gradients, const std::vector<c10::IValue>& values) {
+      Operands operands = fixed;
+      for (size_t i = 0; i < names.size(); ++i) operands.set(names[i], values[i]);
+      return input_gradients(rule, operands, gradients[0], wanted);
+    };
+    const auto& python = compiled::getPyCompilerInterface();
+    const std::string bound = python->bind_function(swap.get_py_compiler(), "SpatialHashBackward", backward, types, true, true);
+    const auto metadata = compiled::IValuePacker<std::vector<std::optional<autograd::InputMetadata>>>::pack(
+        compiled::get_input_metadata(next_edges()));
+    return python->call_function(swap.get_py_compiler(), "apply_functional", bound, gradients, values, metadata);
+  }
+
  private:
   Tensors apply(Tensors&& gradients) override {
-    Tensors results(rule_.inputs.size());
-    if (!gradients[0].defined()) return results;
+    return input_gradients(rule_, unpacked(), gradients[0], wanted());
+  }
+
+  Operands unpacked() {
+    const std::lock_guard lock(mutex_);
     Operands operands = others_;
-    {
-      const std::lock_guard lock(mutex_);
-      for (size_t i = 0; i < saved_.size(); ++i) {
-        if (Tensor tensor = saved_[i].unpack(); tensor.defined()) {
-          operands.set(rule_.saved[i], std::move(tensor));
-        }
-      }
+    for (size_t i = 0; i < saved_.size(); ++i) {
+      if (Tensor tensor = saved_[i].unpack(); tensor.defined()) operands.set(rule_.saved[i], std::move(tensor));
     }
-    const Tensor gradient = gradients[0].is_sparse() ? gradients[0].to_dense() : gradients[0];
-    for (size_t i = 0; i < results.size(); ++i) {
-      if (task_should_compute_output(i)) results[i] = rule_.backward(operands, gradient, i);
-    }
-    return results;
+    return operands;
+  }
+
+  std::vector<bool> wanted() const {
+    std::vector<bool> all;
+    for (size_t i = 0; i < rule_.inputs.size(); ++i) all.push_back(task_should_compute_output(i));
+    return all;
   }
 
   const Rule& rule_;

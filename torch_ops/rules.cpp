@@ -61,8 +61,9 @@ Tensor scatter_alike(const Operands& x, const Tensor& values, size_t) {
   const Tensor index = x.tensor("index"), sources = x.tensor("detail");
   if (reduce == "sum" || reduce == "mean") return call("_scatter", {values, index, x["size"], x["reduce"]});
   // Position -1 reads a row of zeros.
-  const Tensor rows = values.unsqueeze(0).flatten(0, index.dim());
-  auto shape = rows.sym_sizes().vec();
+  auto shape = sources.sym_sizes().vec();
+  shape[0] = index.sym_numel();
+  const Tensor rows = values.reshape_symint(shape);
   shape[0] = 1;
   return at::cat({rows.new_zeros_symint(shape), rows}).gather(0, sources.to(at::kLong) + 1);
 }
@@ -183,22 +184,39 @@ Rule search_rule() {
 
 // Pair vectors.
 
-// `shifts @ cells[batch[i]]`. Not a matrix product, which autocast and TF32 would round.
-Tensor shifted(const Operands& x, const Tensor& cells, size_t) {
+// The row of each pair, and -1 in padding. A matrix has it only by its shape.
+Tensor rows_of(const Operands& x) {
+  const Tensor index = x.tensor("index");
+  if (!index.defined()) return x.tensor("i");
+  return at::arange(index.sym_size(0), index.options()).unsqueeze(1).where(index >= 0, -1);
+}
+
+// `shifts @ bases[batch[i]]`. Not a matrix product, which autocast and TF32 would round.
+Tensor shifted(const Operands& x, const Tensor& bases, size_t) {
   const Tensor batch = x.tensor("batch");
-  const Tensor of_pairs = batch.defined() ? gather(cells, gather(batch, x["i"])) : cells.slice(0, 0, 1);
+  const Tensor of_pairs = batch.defined() ? gather(bases, gather(batch, rows_of(x))) : bases.slice(0, 0, 1);
   return (x.tensor("shifts").unsqueeze(-1) * of_pairs).sum(-2);
 }
 
 Tensor cell_backward(const Operands& x, const Tensor& gradient, size_t) {
-  return call("_cell_backward", {gradient, x["i"], x["shifts"], x["batch"], x["size"]});
+  return call("_cell_backward", {gradient, rows_of(x), x["shifts"], x["batch"], x["size"]});
 }
 
-Ends ends_of(const Operands& x) { return {x.tensor("i"), x.tensor("j")}; }
+Ends ends_of(const Operands& x) {
+  const Tensor i = rows_of(x), j = x.tensor(x["index"].isNone() ? "j" : "index");
+  if (x["first_query"].isNone()) return {i, j};
+  return {(i + x["first_query"].toSymInt()).where(i >= 0, -1), j};
+}
 
-// Makes the cell `[B, D, D]`, and keeps the batch only if it selects one.
-bool stack_cells(Operands& x) {
-  const Tensor cell = x.tensor("cell"), batch = x.tensor("batch");
+// Puts the queries after the positions, makes the cell `[B, D, D]`, and keeps the batch of the rows
+// only if it selects one.
+bool stack_inputs(Operands& x) {
+  const Tensor positions = x.tensor("positions"), queries = x.tensor("queries"), cell = x.tensor("cell");
+  if (queries.defined()) {
+    x.set("first_query", positions.sym_size(0));
+    x.set("positions", at::cat({widened(positions), widened(queries)}));
+  }
+  const Tensor batch = x.tensor(queries.defined() ? "query_batch" : "batch");
   const bool selects = cell.defined() && cell.dim() == 3 && batch.defined();
   x.set("batch", selects ? IValue(batch.to(at::kLong, false, true)) : none);
   if (cell.defined()) {
@@ -206,6 +224,17 @@ bool stack_cells(Operands& x) {
     x.set("size", x.tensor("cell").sym_size(0));
   }
   return remember_rows("positions")(x);
+}
+
+Rule vectors_rule(size_t result) {
+  return {{"positions", "cell"}, result, {"i", "j", "index", "shifts", "batch"}, stack_inputs,
+          [](const Operands& x, const Tensor& gradient, size_t input) {
+            return input == 0 ? ends_of(x).differences_backward(gradient, x["rows"])
+                              : cell_backward(x, gradient, 0);
+          },
+          [](const Operands& x, const Tensor& tangent, size_t input) {
+            return input == 0 ? ends_of(x).differences(widened(tangent)) : shifted(x, widened(tangent), 0);
+          }};
 }
 
 std::map<std::string_view, Rule> make_rules() {
@@ -261,15 +290,8 @@ std::map<std::string_view, Rule> make_rules() {
                             : Distances(x).gradient_changes(tangent, x.tensor("gradient"));
         }}},
 
-      {"_neighbor_list_v2",
-       {{"positions", "cell"}, 3, {"i", "j", "shifts", "batch"}, stack_cells,
-        [](X x, T gradient, size_t input) {
-          return input == 0 ? ends_of(x).differences_backward(gradient, x["rows"])
-                            : cell_backward(x, gradient, 0);
-        },
-        [](X x, T tangent, size_t input) {
-          return input == 0 ? ends_of(x).differences(widened(tangent)) : shifted(x, widened(tangent), 0);
-        }}},
+      {"_neighbor_list_v2", vectors_rule(3)},
+      {"_neighbor_matrix", vectors_rule(2)},
       {"_vectors_backward",
        {{"gradient"}, 0, {"i", "j"}, {},
         [](X x, T moves, size_t) { return ends_of(x).differences(moves); },

@@ -111,7 +111,7 @@ KERNEL(THREADS) add_vector_terms(VectorTerms job) {
   }
 }
 
-// A thread sums its pairs for as long as they have one cell. Most have no shift, and add nothing.
+// A thread sums its pairs for as long as they have one lattice. Most have no shift, and add nothing.
 KERNEL(THREADS) add_strain_terms(StrainTerms job) {
   IndexReader i{job.i}, batch{job.batch};
   const u32 dims = job.totals.dims;
@@ -124,36 +124,36 @@ KERNEL(THREADS) add_strain_terms(StrainTerms job) {
     shifted |= (pair < job.i.length & (shift[0] | shift[1] | shift[2]) != 0) << item;
   }
 
-  u32 own_cell = NO_POINT;
+  u32 own_lattice = NO_POINT;
   Vector<f64> sums[3] = {};
-  const auto row_of_cell = [&](u32 cell, u32 axis) {
-    const bool exists = cell < job.totals.count / dims && axis < dims;
-    return Target::of(job.totals, exists ? cell * dims + axis : NO_POINT);
+  const auto row_of_lattice = [&](u32 lattice, u32 axis) {
+    const bool exists = lattice < job.totals.count / dims && axis < dims;
+    return Target::of(job.totals, exists ? lattice * dims + axis : NO_POINT);
   };
   for (; shifted; shifted &= shifted - 1) {
     const u64 pair = first + (__ffs(shifted) - 1) * THREADS;
-    const u32 cell = job.batch.entries ? batch[i[pair]] : 0;
+    const u32 lattice = job.batch.entries ? batch[i[pair]] : 0;
     const Vector<i32> shift = vector_at<i32>(job.shifts, dims, pair);
     const Term term = vector_at<Real>(job.gradient, dims, pair);
 #pragma unroll
     for (u32 axis = 0; axis < 3; ++axis) {
-      if (cell != own_cell) {
-        add(job.totals, row_of_cell(own_cell, axis), sums[axis]);
+      if (lattice != own_lattice) {
+        add(job.totals, row_of_lattice(own_lattice, axis), sums[axis]);
         sums[axis] = {};
       }
 #pragma unroll
       for (u32 column = 0; column < 3; ++column) sums[axis][column] += (f64)shift[axis] * term[column];
     }
-    own_cell = cell;
+    own_lattice = lattice;
   }
-  // A lane with nothing takes another's cell, so as not to end a run.
-  const u32 busy = __ballot_sync(FULL_WARP, own_cell != NO_POINT);
+  // A lane with nothing takes another's lattice, so as not to end a run.
+  const u32 busy = __ballot_sync(FULL_WARP, own_lattice != NO_POINT);
   if (!busy) return;
-  const u32 some_cell = __shfl_sync(FULL_WARP, own_cell, __ffs(busy) - 1);
+  const u32 some_lattice = __shfl_sync(FULL_WARP, own_lattice, __ffs(busy) - 1);
 #pragma unroll
   for (u32 axis = 0; axis < 3; ++axis) {
-    if (own_cell == NO_POINT) sums[axis] = {};
-    add_by_runs(job.totals, row_of_cell(own_cell == NO_POINT ? some_cell : own_cell, axis), sums[axis]);
+    if (own_lattice == NO_POINT) sums[axis] = {};
+    add_by_runs(job.totals, row_of_lattice(own_lattice == NO_POINT ? some_lattice : own_lattice, axis), sums[axis]);
   }
 }
 

@@ -33,8 +33,6 @@ struct Extreme {
   DEVICE i32 source() const { return from; }
 };
 
-template <bool FIRST, class A, class B> struct Pick { using Type = A; };
-template <class A, class B> struct Pick<false, A, B> { using Type = B; };
 using Sum = Pick<IS_WEIGHTED, Value, Wide>::Type;
 using Partial = Array<Pick<IS_EXTREME, Extreme, Total<Sum>>::Type, WIDTH>;
 

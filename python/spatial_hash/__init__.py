@@ -7,12 +7,13 @@ from . import _averaging as _averaging
 from . import _fakes as _fakes
 from . import _vmap as _vmap
 from . import compat
+from .clusters import dbscan
 from .containers import HashEmbedding, HashMap, HashSet, ShardedHashMap
 from .edges import edge_index
 from .hash_grid import HashGrid
 from .indexing import gather, gather_sum, group_indices, scatter
-from .periodic import NeighborList, neighbor_list
-from .search import NearestNeighbors, Neighbors, radius_knn, radius_search
+from .periodic import NeighborList, NeighborMatrix, neighbor_list, neighbor_matrix
+from .search import NearestNeighbors, Neighbors, radius_count, radius_knn, radius_search
 from .voxels import Voxels, voxelize
 
 __all__ = [
@@ -22,15 +23,19 @@ __all__ = [
     "HashSet",
     "NearestNeighbors",
     "NeighborList",
+    "NeighborMatrix",
     "Neighbors",
     "ShardedHashMap",
     "Voxels",
     "compat",
+    "dbscan",
     "edge_index",
     "gather",
     "gather_sum",
     "group_indices",
     "neighbor_list",
+    "neighbor_matrix",
+    "radius_count",
     "radius_knn",
     "radius_search",
     "scatter",

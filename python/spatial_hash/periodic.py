@@ -9,10 +9,10 @@ from ._arguments import checked_arguments
 
 
 class NeighborList(NamedTuple):
-    """E pairs of atoms, in an order that is arbitrary, but the same on every run.
+    """E pairs of atoms, in the same order on every run.
 
     Attributes:
-        i: int64 ``[E]``, the first atom. Padding is -1.
+        i: int64 ``[E]``, the first atom, or the query. Padding is -1.
         j: int64 ``[E]``, the second atom. Padding is -1.
         shifts: int32 ``[E, D]``, the whole cells added to atom ``j``. Padding is 0.
         vectors: ``[E, D]``, ``positions[j] - positions[i] + shifts @ cell``. Padding is 0.
@@ -26,6 +26,24 @@ class NeighborList(NamedTuple):
     count: Tensor  # type: ignore[assignment]
 
 
+class NeighborMatrix(NamedTuple):
+    """The nearest atoms of each of Q atoms or queries, in rows of k.
+
+    Attributes:
+        index: int32 ``[Q, k]``, the atoms. Padding is -1.
+        shifts: int32 ``[Q, k, D]``, the whole cells added to each. Padding is 0.
+        vectors: ``[Q, k, D]``, from the row's atom or query to each. Padding is 0.
+        counts: int32 ``[Q]``, the entries of each row that are no padding.
+        truncated: bool ``[Q]``, true where more than ``k`` were within the cutoff.
+    """
+
+    index: Tensor  # type: ignore[assignment]
+    shifts: Tensor
+    vectors: Tensor
+    counts: Tensor
+    truncated: Tensor
+
+
 @checked_arguments
 def neighbor_list(
     positions: Tensor,
@@ -35,18 +53,24 @@ def neighbor_list(
     batch: Tensor | None = None,
     half: bool = False,
     max_pairs: int | None = None,
+    queries: Tensor | None = None,
+    query_batch: Tensor | None = None,
+    sort: str | None = None,
+    types: Tensor | None = None,
+    type_cutoffs: Tensor | None = None,
 ) -> NeighborList:
     """Lists every pair of atoms, and of their periodic images, strictly closer than ``cutoff``.
 
     Distances are compared in float64. An atom pairs with its own images, but not with itself.
-    ``vectors`` is differentiable, to any order, in ``positions`` and ``cell``.
+    ``vectors`` is differentiable, to any order, in ``positions``, ``queries`` and ``cell``.
 
     Args:
         positions: ``[N, D]`` with D of 1 to 3, inside the cell or not. Half types are returned as
             float32. An atom with NaN or infinity is in no pair.
         cutoff: positive and finite. It may exceed the cell.
         cell: ``[D, D]``, one lattice vector per row, or ``[B, D, D]`` for each batch item. The row
-            of an open axis may be zero; the others must be independent. ``None`` is all open.
+            of an open axis may be zero; the others must be independent, in any basis of their
+            lattice. ``None`` is all open.
         pbc: which axes are periodic: one flag, D flags, or a bool tensor ``[D]`` or ``[B, D]``.
         batch: an integer for each atom, in any order. Pairs share it, and it selects the cell.
         half: keeps one of each pair and its mirror: ``i < j``, and for ``i == j`` the
@@ -54,20 +78,62 @@ def neighbor_list(
         max_pairs: pads or cuts the list to this length. The call then never waits for the device,
             and can be captured in a CUDA graph. Check ``0 <= count <= max_pairs``: since a GPU
             cannot raise without waiting, a bad cell or position gives no pairs and a count of -1.
+        queries: ``[Q, D]``, like ``positions``. ``i`` then indexes them, and a query on an atom
+            pairs with it. They cannot be used with ``half`` or ``types``.
+        query_batch: as ``batch``, for ``queries``. With ``queries``, give both or neither.
+        sort: ``"i"`` orders by ``i``; ``"index"`` by ``i``, ``j`` and shift; ``"distance"`` by
+            ``i``, length, ``j`` and shift. With ``None`` the order is arbitrary, and fastest.
+        types: an integer from 0 to T - 1 for each atom.
+        type_cutoffs: symmetric floats ``[T, T]``, given with ``types``. A pair must also be
+            strictly closer than the entry of its two types.
 
     Returns:
         ``(i, j, shifts, vectors, count)``, as :class:`NeighborList` describes.
     """
-    flags, pbc_tensor = _flags(pbc)
+    flags, pbc_tensor = axis_flags(pbc)
     i, j, shifts, vectors, count = torch.ops.spatial_hash._neighbor_list_v2(
-        positions, cutoff, cell, flags, pbc_tensor, batch, half, max_pairs
-    )
+        positions, cutoff, cell, flags, pbc_tensor, batch, half, max_pairs, queries, query_batch,
+        sort, types, type_cutoffs,
+    )  # fmt: skip
     return NeighborList(i, j, shifts, vectors, count)
 
 
-def _flags(
+@checked_arguments
+def neighbor_matrix(
+    positions: Tensor,
+    cutoff: float,
+    k: int,
+    cell: Tensor | None = None,
+    pbc: bool | int | list[bool] | tuple[bool, bool, bool] | Tensor = True,
+    batch: Tensor | None = None,
+    queries: Tensor | None = None,
+    query_batch: Tensor | None = None,
+) -> NeighborMatrix:
+    """The first ``k`` pairs of each row of ``neighbor_list(sort="distance")``.
+
+    The shapes are fixed, so the call never waits, and can be captured in a CUDA graph. Since a GPU
+    cannot raise without waiting, a bad cell or position there gives padding and counts of -1.
+    ``vectors`` is differentiable, to any order, in ``positions``, ``queries`` and ``cell``.
+
+    Args:
+        k: from 1 to 65,536.
+
+    The other arguments are those of :func:`neighbor_list`.
+
+    Returns:
+        ``(index, shifts, vectors, counts, truncated)``, as :class:`NeighborMatrix` describes.
+    """
+    flags, pbc_tensor = axis_flags(pbc)
+    index, shifts, vectors, counts, truncated = torch.ops.spatial_hash._neighbor_matrix(
+        positions, cutoff, k, cell, flags, pbc_tensor, batch, queries, query_batch
+    )
+    return NeighborMatrix(index, shifts, vectors, counts, truncated)
+
+
+def axis_flags(
     pbc: bool | int | list[bool] | tuple[bool, bool, bool] | Tensor,
 ) -> tuple[list[int], Tensor | None]:
+    """`pbc` as the operators take it: flags, and a tensor that stands for them if it is one."""
     if isinstance(pbc, Tensor):
         return [1], pbc
     if isinstance(pbc, bool):

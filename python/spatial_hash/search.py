@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ._arguments import checked_arguments
 from .edges import edge_index as edge_index
+from .periodic import axis_flags
 
 
 class Neighbors(NamedTuple):
@@ -116,3 +117,37 @@ def radius_knn(
         squared,
     )  # fmt: skip
     return NearestNeighbors(index, counts, distances, truncated)
+
+
+@checked_arguments
+def radius_count(
+    points: Tensor,
+    radius: float,
+    queries: Tensor | None = None,
+    batch: Tensor | None = None,
+    query_batch: Tensor | None = None,
+    metric: str = "L2",
+    inclusive: bool = True,
+    exclude_self: bool = False,
+    cell: Tensor | None = None,
+    pbc: bool | int | list[bool] | tuple[bool, bool, bool] | Tensor = True,
+) -> Tensor:
+    """Counts the points within ``radius`` of each query. It stores no pair, and never waits.
+
+    Args:
+        cell: a periodic box, as in :func:`neighbor_list`, whose pairs are then counted: strictly
+            within the radius, by ``"L2"``, with every image, and each point with itself unless
+            ``exclude_self``. On CUDA, a bad cell or position gives counts of -1.
+        pbc: which axes of ``cell`` are periodic.
+
+    The other arguments are those of :func:`radius_search`.
+
+    Returns:
+        int32 ``[Q]``, the lengths of the rows that :func:`radius_search` gives.
+    """
+    flags, pbc_tensor = axis_flags(pbc)
+    counts: Tensor = torch.ops.spatial_hash._radius_count(
+        points, radius, queries, batch, query_batch, metric, inclusive, exclude_self, cell, flags,
+        pbc_tensor,
+    )  # fmt: skip
+    return counts

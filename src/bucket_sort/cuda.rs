@@ -65,7 +65,7 @@ kernels! {
 }
 
 pub static PROGRAM: Program = Program {
-    file: "bucket_sort/passes.cu",
+    files: &["bucket_sort/passes.cu"],
     settings: &[],
     samples: &[&[]],
     declares: &[constants, kernels],

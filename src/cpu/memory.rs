@@ -1,7 +1,7 @@
 //! Slices that several threads write, prefetching, and what the system says about memory.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use anyhow::Result;
 use tch::TchError;
@@ -11,6 +11,12 @@ pub fn atomic_u64(words: &mut [u64]) -> &[AtomicU64] {
     const { assert!(align_of::<u64>() == align_of::<AtomicU64>()) };
     // SAFETY: the types have one size and alignment, and the borrow excludes non-atomic access.
     unsafe { &*(std::ptr::from_mut(words) as *const [AtomicU64]) }
+}
+
+/// As `atomic_u64`.
+pub fn atomic_u32(words: &mut [u32]) -> &[AtomicU32] {
+    // SAFETY: the types have one size and alignment, and the borrow excludes non-atomic access.
+    unsafe { &*(std::ptr::from_mut(words) as *const [AtomicU32]) }
 }
 
 /// Starts loading the cache line of `items[index]`. Any index is harmless.

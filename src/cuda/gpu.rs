@@ -34,7 +34,7 @@ pub struct Gpu {
     context: Handle<sys::CUcontext>,
     target: Target,
     pub multiprocessors: usize,
-    programs: Mutex<BTreeMap<&'static str, Variants>>,
+    programs: Mutex<BTreeMap<&'static [&'static str], Variants>>,
 }
 
 impl Gpu {
@@ -100,11 +100,11 @@ impl Gpu {
 
     pub fn module(&self, program: &Program, variant: &[u32]) -> Result<&'static Module> {
         let mut programs = lock(&self.programs);
-        let variants = programs.entry(program.file).or_default();
+        let variants = programs.entry(program.files).or_default();
         if let Some(module) = variants.get(variant) {
             return Ok(module);
         }
-        let image = disk_cache::compile(program.file, &program.source(variant), self.target)?;
+        let image = disk_cache::compile(&program.name(), &program.source(variant), self.target)?;
         let (mut handle, image) = (null_mut(), image.leak().as_ptr().cast());
         // SAFETY: the image is a whole cubin or NUL-terminated PTX, and is never freed.
         despite_capture(|| unsafe {

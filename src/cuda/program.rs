@@ -7,19 +7,24 @@ use super::Declarations;
 use super::files::FILES;
 
 /// Kernels that compile together. A variant is one value for each setting, and compiles at first use.
+#[derive(Clone, Copy)]
 pub struct Program {
-    /// In `kernels/`. It includes the other files that it needs.
-    pub file: &'static str,
+    /// In `kernels/`. Each includes the others that it needs, so only a walk has more than one.
+    pub files: &'static [&'static str],
     /// Macros that the source reads, such as a key's width.
     pub settings: &'static [&'static str],
     /// Variants that between them reach every branch on a setting. The tests compile these.
     #[cfg_attr(not(feature = "python"), expect(dead_code))]
     pub samples: &'static [&'static [u32]],
-    /// What Rust declares before the file: the results of `kernels!` and `shared_constants!`.
+    /// What Rust declares before the files: the results of `kernels!` and `shared_constants!`.
     pub declares: &'static [fn(&mut Declarations)],
 }
 
 impl Program {
+    pub fn name(&self) -> String {
+        self.files.join("+")
+    }
+
     pub(super) fn declarations(&self) -> Declarations {
         let mut declarations = Declarations::default();
         self.declares.iter().for_each(|declare| declare(&mut declarations));
@@ -27,13 +32,13 @@ impl Program {
     }
 
     pub(super) fn source(&self, variant: &[u32]) -> String {
-        assert_eq!(variant.len(), self.settings.len(), "settings of {}", self.file);
+        assert_eq!(variant.len(), self.settings.len(), "settings of {}", self.name());
         let mut source = String::new();
         for (setting, value) in self.settings.iter().zip(variant) {
             let _ = writeln!(source, "#define {setting} {value}");
         }
-        let (declarations, file) = (self.declarations(), self.file);
-        source + &format!("#include \"prelude.cuh\"\n{declarations}#include \"{file}\"\n")
+        let _ = write!(source, "#include \"prelude.cuh\"\n{}", self.declarations());
+        self.files.iter().fold(source, |source, file| source + &format!("#include \"{file}\"\n"))
     }
 
     /// The machine code of each sample variant.

@@ -33,9 +33,9 @@ kernels! {
 }
 
 /// Each group of kernels compiles apart, at its first use, over either backend's `Table`.
-const fn program(file: &'static str) -> Program {
+const fn program(files: &'static [&'static str]) -> Program {
     Program {
-        file,
+        files,
         settings: &["SLAB_BACKEND", "ELEMENT_BYTES", "KEY_DIM", "ROUNDS"],
         // Keys of one word, of an odd number of halves, of three words, and too wide for a slot.
         samples: &[&[0, 4, 1, 1], &[0, 2, 3, 3], &[0, 4, 3, 6], &[0, 8, 3, 4], &[1, 4, 3, 6]],
@@ -43,10 +43,10 @@ const fn program(file: &'static str) -> Program {
     }
 }
 
-pub static INSERT: Program = program("hashmap/insert.cu");
-pub static ERASE: Program = program("hashmap/erase.cu");
-pub static LOOKUP: Program = program("hashmap/lookup.cu");
-pub static MAINTENANCE: Program = program("hashmap/maintenance.cu");
+pub static INSERT: Program = program(&["hashmap/insert.cu"]);
+pub static ERASE: Program = program(&["hashmap/erase.cu"]);
+pub static LOOKUP: Program = program(&["hashmap/lookup.cu"]);
+pub static MAINTENANCE: Program = program(&["hashmap/maintenance.cu"]);
 
 kernel_struct! {
     /// The argument of every kernel: a map, a batch of keys, and whatever else that kernel uses.

@@ -178,4 +178,4 @@ kernels! {
 }
 
 pub static PROGRAM: Program =
-    Program { file: "hashmap/values.cu", settings: &[], samples: &[&[]], declares: &[kernels] };
+    Program { files: &["hashmap/values.cu"], settings: &[], samples: &[&[]], declares: &[kernels] };

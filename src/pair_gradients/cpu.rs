@@ -8,9 +8,9 @@ use tch::{Device, Kind, Tensor};
 
 use super::{Distances, Strain, Vectors};
 use crate::points::Real;
-use crate::search::Metric;
 use crate::segments::{Bins, Index, add_in_order};
 use crate::torch::{TensorExt, empty};
+use crate::walk::Metric;
 
 const LOOKAHEAD: usize = 32;
 
@@ -112,16 +112,16 @@ pub fn vectors<T: Real>(job: &Vectors, j: &Index) -> Result<Tensor> {
     })
 }
 
-/// Float64 `[cells * dims, dims]`. A cell's sums run over many more pairs than a point's.
+/// Float64 `[boxes * dims, dims]`. A lattice's sums run over many more pairs than a point's.
 pub fn strain<T: Real>(job: &Strain) -> Result<Tensor> {
-    let Strain { vectors: Vectors { gradient, i }, cells, .. } = job;
+    let Strain { vectors: Vectors { gradient, i }, boxes, .. } = job;
     let (dims, gradient) = (gradient.channels, gradient.tensor.as_slice::<T>()?);
     let (length, i, shifts) = (i.length, i.on_cpu()?, job.shifts.as_slice::<i32>()?);
     let batch = job.batch.as_ref().map(Index::on_cpu).transpose()?;
-    totals([cells * dims, dims], length, |tile, bins| {
+    totals([boxes * dims, dims], length, |tile, bins| {
         let mut flush = |run: Option<(usize, [Vector<f64>; 3])>| {
-            if let Some((cell, sums)) = run {
-                (0..dims).for_each(|axis| bins.add(cell * dims + axis, sums[axis]));
+            if let Some((lattice, sums)) = run {
+                (0..dims).for_each(|axis| bins.add(lattice * dims + axis, sums[axis]));
             }
         };
         let mut run = None;
@@ -130,10 +130,10 @@ pub fn strain<T: Real>(job: &Strain) -> Result<Tensor> {
             if shift == [0; 3] {
                 continue;
             }
-            let cell = batch.map_or(0, |batch| batch.at(i.at(pair)));
-            if cell < *cells {
-                flush(run.take_if(|(other, _)| *other != cell));
-                let (_, sums) = run.get_or_insert((cell, [[0.0; 3]; 3]));
+            let lattice = batch.map_or(0, |batch| batch.at(i.at(pair)));
+            if lattice < *boxes {
+                flush(run.take_if(|(other, _)| *other != lattice));
+                let (_, sums) = run.get_or_insert((lattice, [[0.0; 3]; 3]));
                 let term = vector_at(gradient, dims, pair).map(T::widened);
                 *sums =
                     from_fn(|row| from_fn(|it| sums[row][it] + f64::from(shift[row]) * term[it]));

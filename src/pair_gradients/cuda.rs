@@ -11,13 +11,13 @@ use super::{Distances, Strain, Vectors};
 use crate::cuda::{DevicePtr, Grid, Kernels, Program, Stream};
 use crate::cuda::{kernel_struct, kernels, shared_constants};
 use crate::points::DeviceCloud;
-use crate::search::Metric;
 use crate::segments::{DeviceIndex, DeviceRows, Index};
 use crate::torch::{empty, is_deterministic};
+use crate::walk::Metric;
 
 shared_constants! {
     const THREADS: u32 = 256;
-    /// What a thread takes: pairs of a search, couples of pairs of a list, and pairs for a cell.
+    /// What a thread takes: pairs of a search, couples of pairs of a list, and pairs for a lattice.
     const DISTANCE_ITEMS: usize = 4;
     const VECTOR_ITEMS: usize = 2;
     const STRAIN_ITEMS: usize = 16;
@@ -82,7 +82,7 @@ kernels! {
 }
 
 pub static PROGRAM: Program = Program {
-    file: "pair_gradients/terms.cu",
+    files: &["pair_gradients/terms.cu"],
     settings: &["REAL_BITS", "DETERMINISTIC"],
     samples: &[&[32, 0], &[32, 1], &[64, 1]],
     declares: &[constants, kernels],
@@ -160,10 +160,10 @@ pub(super) fn vectors(job: &Vectors, j: &Index) -> Result<Tensor> {
     })
 }
 
-/// Float64 `[cells * dims, dims]`.
+/// Float64 `[boxes * dims, dims]`.
 pub(super) fn strain(job: &Strain) -> Result<Tensor> {
     let Vectors { gradient, i } = &job.vectors;
-    let result = ([job.cells * gradient.channels, gradient.channels], Kind::Double, i.device());
+    let result = ([job.boxes * gradient.channels, gradient.channels], Kind::Double, i.device());
     totals(result, (gradient.kind, i.length), |kernels, totals, _| {
         let terms = StrainTerms {
             totals,

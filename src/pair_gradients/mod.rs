@@ -8,10 +8,10 @@ use anyhow::{Result, ensure};
 use tch::{Device, Kind, Tensor};
 
 use crate::points::{Cloud, MAX_POINTS, with_real};
-use crate::search::Metric;
 use crate::segments::groups::count_argument;
 use crate::segments::{Index, Rows, Values};
 use crate::torch::{Call, Operator, TensorExt, ensure_on};
+use crate::walk::Metric;
 
 pub const OPERATORS: &[Operator] = &[
     Operator {
@@ -28,7 +28,7 @@ pub const OPERATORS: &[Operator] = &[
         run: vectors_backward,
     },
     Operator {
-        // Of `shifts @ cell[batch[i]]`, for `size` cells.
+        // Of `shifts @ cell[batch[i]]`, for `size` boxes.
         schema: "_cell_backward(Tensor gradient, Tensor i, Tensor shifts, Tensor? batch, \
                  SymInt size) -> Tensor",
         waits: false,
@@ -108,17 +108,17 @@ fn vectors_backward(call: &Call) -> Result<Vec<Tensor>> {
 struct Strain {
     vectors: Vectors,
     shifts: Tensor,
-    /// Each point's cell. With none, all have the first.
+    /// Each point's lattice. With none, all have the first.
     batch: Option<Index>,
-    cells: usize,
+    boxes: usize,
 }
 
 fn cell_backward(call: &Call) -> Result<Vec<Tensor>> {
-    let (shifts, cells): (&Tensor, _) = (call.get("shifts")?, count_argument(call, "size")?);
+    let (shifts, boxes): (&Tensor, _) = (call.get("shifts")?, count_argument(call, "size")?);
     let vectors = Vectors::new(call, MAX_POINTS)?;
     let Values { tensor: gradient, channels: dims, kind, .. } = &vectors.gradient;
     let (shape, kind, device) =
-        ([cells, *dims, *dims].map(|it| it as i64), *kind, gradient.place());
+        ([boxes, *dims, *dims].map(|it| it as i64), *kind, gradient.place());
     ensure_on(device, "gradient", "shifts", shifts)?;
     ensure!(
         shifts.dtype_name() == "int32" && shifts.shape() == gradient.shape(),
@@ -126,8 +126,8 @@ fn cell_backward(call: &Call) -> Result<Vec<Tensor>> {
     );
     let batch: Option<&Tensor> = call.get("batch")?;
     let batch =
-        batch.map(|batch| Index::new("batch", batch, cells)?.beside(gradient)).transpose()?;
-    let job = Strain { shifts: shifts.packed()?, vectors, batch, cells };
+        batch.map(|batch| Index::new("batch", batch, boxes)?.beside(gradient)).transpose()?;
+    let job = Strain { shifts: shifts.packed()?, vectors, batch, boxes };
     let totals = match device {
         Device::Cpu => with_real!(job.vectors, cpu::strain(&job))?,
         _ => cuda::strain(&job)?,

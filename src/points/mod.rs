@@ -7,7 +7,7 @@ use tch::{Device, Kind, Tensor};
 
 use crate::cpu::prefetch;
 use crate::cuda::{DevicePtr, kernel_struct};
-use crate::torch::{TensorExt, ensure_on};
+use crate::torch::{Call, TensorExt, ensure_on};
 
 pub use real::Real;
 pub(crate) use real::with_real;
@@ -26,6 +26,7 @@ pub struct Cloud {
     coordinates: Tensor,
     /// Each point's batch item, as int64.
     batch: Option<Tensor>,
+    is_converted: bool,
     pub count: usize,
     pub dims: usize,
     pub kind: Kind,
@@ -37,6 +38,12 @@ pub struct Cloud {
 impl Cloud {
     /// Takes `[N, D]` of any float dtype. Half types become float32.
     pub fn new(name: &str, points: &Tensor) -> Result<Self> {
+        Self::outline(name, points)?.converted()
+    }
+
+    /// Checks the points, and leaves them as they are. It gives no access to them until it is
+    /// [`Self::converted`], which a search of stored cells for given queries does without.
+    pub fn outline(name: &str, points: &Tensor) -> Result<Self> {
         let shape = points.size();
         let [count, dims @ 1..=3] = shape[..] else {
             bail!("{name} must have shape [N, D] with D of 1 to 3, got {shape:?}");
@@ -51,9 +58,36 @@ impl Cloud {
             ),
         };
         ensure!(count <= MAX_POINTS, "{name} must have at most {MAX_POINTS} rows, got {count}");
-        let (coordinates, copied_bytes) = packed_as(points, kind)?;
-        let device = points.device();
-        Ok(Self { coordinates, batch: None, count, dims, kind, device, copied_bytes })
+        let (coordinates, device) = (points.shallow_clone(), points.device());
+        Ok(Self {
+            coordinates,
+            batch: None,
+            is_converted: false,
+            count,
+            dims,
+            kind,
+            device,
+            copied_bytes: 0,
+        })
+    }
+
+    pub fn converted(&self) -> Result<Self> {
+        let (coordinates, copied) = packed_as(&self.coordinates, self.kind)?;
+        let batch = self.batch.as_ref().map(|batch| packed_as(batch, Kind::Int64)).transpose()?;
+        let copied_bytes = self.copied_bytes + copied + batch.as_ref().map_or(0, |batch| batch.1);
+        Ok(Self {
+            coordinates,
+            batch: batch.map(|batch| batch.0),
+            is_converted: true,
+            copied_bytes,
+            ..*self
+        })
+    }
+
+    /// Other float64 coordinates for the same points.
+    pub fn moved_to(&self, coordinates: Tensor) -> Self {
+        let batch = self.batch.as_ref().map(Tensor::shallow_clone);
+        Self { coordinates, batch, kind: Kind::Double, ..*self }
     }
 
     /// Takes what Open3D's operators take: `[N, 3]`, float32 or float64.
@@ -87,10 +121,25 @@ impl Cloud {
             "{name} must be uint8, int8, int16, int32 or int64, got {dtype}"
         );
         ensure_on(self.device, "points", name, batch)?;
-        let (batch, copied_bytes) = packed_as(batch, Kind::Int64)?;
-        self.batch = Some(batch);
-        self.copied_bytes += copied_bytes;
-        Ok(self)
+        self.batch = Some(batch.shallow_clone());
+        if self.is_converted { self.converted() } else { Ok(self) }
+    }
+
+    /// The arguments `queries` and `query_batch`, for these points.
+    pub fn queries_of(&self, call: &Call) -> Result<Option<Self>> {
+        let query_batch: Option<&Tensor> = call.get("query_batch")?;
+        let Some(queries) = call.get("queries")? else {
+            ensure!(query_batch.is_none(), "query_batch must be None without queries");
+            return Ok(None);
+        };
+        let queries = Self::new("queries", queries)?;
+        queries.ensure_matches(self)?;
+        ensure!(
+            query_batch.is_some() == self.is_batched(),
+            "with queries, batch and query_batch must both be given or neither, got only {}",
+            if query_batch.is_some() { "query_batch" } else { "batch" }
+        );
+        queries.with_batch("query_batch", query_batch).map(Some)
     }
 
     /// Checks that these queries can be compared with the points.
@@ -99,7 +148,7 @@ impl Cloud {
         ensure!(
             self.kind == points.kind,
             "queries must have the dtype of points, {}, got {}",
-            points.coordinates.dtype_name(),
+            if points.is_double() { "float64" } else { "float32" },
             self.coordinates.dtype_name()
         );
         ensure!(
@@ -125,6 +174,7 @@ impl Cloud {
     }
 
     pub fn on_cpu<T: Real>(&self) -> Result<HostCloud<'_, T>> {
+        assert!(self.is_converted);
         Ok(HostCloud {
             coordinates: self.coordinates.as_slice()?,
             batch: self.batch.as_ref().map_or(Ok(&[][..]), TensorExt::as_slice)?,
@@ -133,6 +183,7 @@ impl Cloud {
     }
 
     pub fn on_gpu(&self) -> DeviceCloud {
+        assert!(self.is_converted);
         DeviceCloud {
             coordinates: DevicePtr::of(&self.coordinates),
             batch: DevicePtr::of_optional(self.batch.as_ref()),

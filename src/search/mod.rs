@@ -1,231 +1,193 @@
-//! Exact neighbour search.
-//!
-//! A [`Search`] walks the slots that a [`Source`] proposes for each query, and tests each against
-//! the [`Ball`]. [`Cells`] is our own source, and Open3D's table is another.
+//! The operators behind `radius_search`, `radius_knn`, `radius_count` and `HashGrid`. Saved
+//! TorchScript models call them, so their schemas may only gain arguments that have defaults.
 
-mod ball;
-pub mod cells;
-pub mod cpu;
-pub mod cuda;
-mod operators;
-mod pair_limit;
-pub mod records;
-pub mod warp_grid;
+use anyhow::{Result, bail, ensure};
+use tch::{Kind, Tensor};
 
-use anyhow::{Context, Result, ensure};
-use tch::{Device, Kind, Tensor};
+use crate::cells::Cells;
+use crate::compat::warp_grid;
+use crate::periodic::{self, Periodic};
+use crate::points::{Cloud, ensure_length, with_real};
+use crate::torch::{Call, Operator};
+use crate::walk::{Ball, Exclude, Listing, Metric, OPEN, Open, Order, Walk};
 
-use self::cpu::Runs;
-use self::records::Records;
-use crate::cuda::{CudaType, Program};
-use crate::points::{Cloud, Real, with_real};
-use crate::torch::{TensorExt, empty};
+/// Keeping a row sorted costs time in proportion to its length for every 32 hits.
+const MAX_K: i64 = 1 << 16;
 
-pub use ball::{Ball, Metric, Report};
-pub use cells::Cells;
-pub use operators::{OPERATORS, index_kind};
-pub use pair_limit::PairLimit;
+pub const OPERATORS: &[Operator] = &[
+    Operator {
+        schema: "_radius_search(Tensor points, float radius, Tensor? queries, Tensor? batch, \
+                 Tensor? query_batch, str metric, bool inclusive, bool exclude_self, \
+                 bool return_distances, bool squared, str? sort, ScalarType index_dtype, \
+                 Tensor? cells=None, float cell_width=0.0) \
+                 -> (Tensor index, Tensor row_splits, Tensor distances)",
+        waits: true,
+        run: radius_search,
+    },
+    Operator {
+        schema: "_radius_knn(Tensor points, float radius, int k, Tensor? queries, Tensor? batch, \
+                 Tensor? query_batch, str metric, bool inclusive, bool exclude_self, str keep, \
+                 bool squared, Tensor? cells=None, float cell_width=0.0) \
+                 -> (Tensor index, Tensor counts, Tensor distances, Tensor truncated)",
+        waits: false,
+        run: radius_knn,
+    },
+    // The same with gradients, which saved models add to the two above themselves.
+    Operator {
+        schema: "_radius_search_v2(Tensor points, float radius, Tensor? queries, Tensor? batch, \
+                 Tensor? query_batch, str metric, bool inclusive, bool exclude_self, \
+                 bool return_distances, bool squared, str? sort, ScalarType index_dtype, \
+                 Tensor? cells=None, float cell_width=0.0) \
+                 -> (Tensor index, Tensor row_splits, Tensor distances)",
+        waits: true,
+        run: radius_search,
+    },
+    Operator {
+        schema: "_radius_knn_v2(Tensor points, float radius, int k, Tensor? queries, Tensor? batch, \
+                 Tensor? query_batch, str metric, bool inclusive, bool exclude_self, str keep, \
+                 bool squared, Tensor? cells=None, float cell_width=0.0) \
+                 -> (Tensor index, Tensor counts, Tensor distances, Tensor truncated)",
+        waits: false,
+        run: radius_knn,
+    },
+    Operator {
+        schema: "_radius_count(Tensor points, float radius, Tensor? queries, Tensor? batch, \
+                 Tensor? query_batch, str metric, bool inclusive, bool exclude_self, Tensor? cell, \
+                 int[] pbc, Tensor? pbc_tensor) -> Tensor",
+        waits: false,
+        run: radius_count,
+    },
+    Operator {
+        schema: "_hash_grid_build(Tensor points, float cell_width, Tensor? batch) -> Tensor cells",
+        waits: false,
+        run: |call| {
+            let (points, cell_width) = grid_arguments(call)?;
+            Ok(vec![Cells::build(&points, cell_width)?.into_tensor()])
+        },
+    },
+    Operator {
+        schema: "_hash_grid_buckets(Tensor points, float cell_width, Tensor? batch, int[] dims) \
+                 -> (Tensor point_ids, Tensor point_cells, Tensor cell_starts, Tensor cell_ends)",
+        waits: false,
+        run: |call| {
+            let (points, cell_width) = grid_arguments(call)?;
+            warp_grid::build(&points, cell_width, call.get("batch")?, call.get("dims")?)
+        },
+    },
+];
 
-/// The most pairs of one search. Counting stops soon after this many.
-const MAX_PAIRS: u64 = 1 << 36;
-/// What a search may take beyond its results. The allocator's rounding brings it to at most 64.
-const BYTES_PER_POINT: usize = 58;
-/// Few walks make more masks than this.
-const MAX_MASKS: usize = 32;
+fn outline(call: &Call) -> Result<Cloud> {
+    Cloud::outline("points", call.get("points")?)?.with_batch("batch", call.get("batch")?)
+}
 
-/// A table of points. `kernels/search/visit.cuh` says what its kernels must define.
-pub trait Source {
-    type OnGpu: CudaType + Copy + 'static;
-    /// A program that ends with `search/lists.cu`.
-    fn lists_program() -> &'static Program;
-    fn records(&self) -> Records<'_>;
-    /// A bound on [`Runs::bucket`].
-    fn bucket_count(&self) -> usize;
-    fn on_cpu<T: Real>(&self, ball: Ball) -> Result<Box<dyn Runs<T> + '_>>;
-    fn on_gpu(&self, ball: Ball) -> Self::OnGpu;
-    /// Whether the records came from outside, and so may not list each point once.
-    fn is_untrusted(&self) -> bool;
-    /// What a value of the kernels' `fault_of` means.
-    fn describe_fault(_fault: u64) -> &'static str {
-        "the table is damaged"
+/// The argument `k`, of a call that keeps that many neighbours.
+pub fn row_length(call: &Call) -> Result<usize> {
+    let k: i64 = call.get("k")?;
+    ensure!((1..=MAX_K).contains(&k), "k must be from 1 to {MAX_K}, got {k}");
+    Ok(k as usize)
+}
+
+fn grid_arguments(call: &Call) -> Result<(Cloud, f64)> {
+    let cell_width = call.get("cell_width")?;
+    ensure_length("cell_width", cell_width)?;
+    Ok((outline(call)?.converted()?, cell_width))
+}
+
+/// The argument `index_dtype`, which arrives as torch's code for it.
+pub fn index_kind(call: &Call) -> Result<Kind> {
+    const NAMES: [&str; 8] =
+        ["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"];
+    match NAMES.get(call.get::<i64>("index_dtype")? as usize).copied() {
+        Some("int32") => Ok(Kind::Int),
+        Some("int64") => Ok(Kind::Int64),
+        name => {
+            bail!("index_dtype must be int32 or int64, got {}", name.unwrap_or("another dtype"))
+        }
     }
 }
 
-/// Pairs to leave out.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Exclude {
-    Nothing,
-    /// A point with itself, when the queries are the points.
-    Own,
-    /// Every point whose coordinates equal the query's.
-    Coincident,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Order {
-    Index,
-    /// Then by index.
-    Distance,
-}
-
-/// What a neighbour list holds.
-#[derive(Clone, Copy)]
-pub struct Listing {
-    pub index_kind: Kind,
-    pub distances: Option<Report>,
-    pub order: Option<Order>,
-}
-
-/// The lengths of a search's rows, before they are filled.
-pub struct Counted {
-    pub row_splits: Tensor,
-    /// Int64, on the search's device: a `cuda::Status`, or on the CPU only its first word.
-    status: Tensor,
-    /// Masks of hits that the count saved, so that the fill need not test again.
-    masks: Tensor,
-}
-
-/// The rows of a neighbour list.
-pub struct Lists {
-    pub index: Tensor,
-    /// Empty unless asked for.
-    pub distances: Tensor,
-}
-
-/// Rows of a fixed length.
-pub struct Nearest {
-    pub index: Tensor,
-    pub counts: Tensor,
-    pub distances: Tensor,
-    pub truncated: Tensor,
-}
-
-/// Only [`Self::lists`] waits for the device.
-pub struct Search<'a, S> {
-    source: &'a S,
-    /// `None` searches the points against themselves.
-    queries: Option<&'a Cloud>,
-    /// The queries by bucket, where they are enough to pay for a sort.
-    query_order: Option<Tensor>,
+/// The arguments that all searches take.
+struct Request {
+    /// Only an outline.
+    points: Cloud,
+    queries: Option<Cloud>,
     ball: Ball,
     exclude: Exclude,
 }
 
-impl<'a, S: Source> Search<'a, S> {
-    /// The queries must have passed [`Cloud::ensure_matches`].
-    pub fn new(
-        source: &'a S,
-        queries: Option<&'a Cloud>,
-        ball: Ball,
-        exclude: Exclude,
-    ) -> Result<Self> {
-        let mut search = Self { source, queries, query_order: None, ball, exclude };
-        if let Some(queries) = queries.filter(|queries| queries.count >= 1 << 14) {
-            let mut order = empty(&[queries.count], Kind::Int, queries.device)?;
-            // Nearby buckets read much the same slots, so the last bits are not worth a pass.
-            let groups = (queries.count / 4).next_power_of_two();
-            let shift = source.bucket_count().div_ceil(groups).next_power_of_two().ilog2();
-            if queries.device == Device::Cpu {
-                with_real!(queries, cpu::order_queries(&search, groups, shift, &mut order))?;
-            } else {
-                cuda::order_queries(&search, groups, shift, &order)?;
-            }
-            search.query_order = Some(order);
-        }
-        Ok(search)
+impl Request {
+    fn new(call: &Call) -> Result<Self> {
+        let (radius, metric) = (call.get("radius")?, Metric::parse(call.get("metric")?)?);
+        ensure_length("radius", radius)?;
+        let exclude = if call.get("exclude_self")? { Exclude::Own } else { Exclude::Nothing };
+        ensure!(
+            exclude == Exclude::Nothing || call.get::<Option<&Tensor>>("queries")?.is_none(),
+            "exclude_self must be False with queries, since no query is one of the points"
+        );
+        let points = outline(call)?;
+        let ball = with_real!(points, Ball::new(radius, metric, call.get("inclusive")?));
+        Ok(Self { queries: points.queries_of(call)?, points, ball, exclude })
     }
 
-    /// The index, the row splits and the distances.
-    pub fn lists(&self, listing: Listing) -> Result<Vec<Tensor>> {
-        let distance_bytes =
-            listing.distances.map_or(0, |_| self.points().kind.elt_size_in_bytes());
-        let limit = self.limit(listing.index_kind.elt_size_in_bytes() + distance_bytes);
-        let mut counted = self.count(limit)?;
-        let pairs = self.pairs(&counted, limit)?;
-        let lists = self.fill(&mut counted, pairs, listing)?;
-        Ok(vec![lists.index, counted.row_splits, lists.distances])
-    }
-
-    /// May give up, and leave short rows, once it is past the limit.
-    fn count(&self, limit: PairLimit) -> Result<Counted> {
-        let row_splits = empty(&[self.query_count() + 1], Kind::Int64, self.points().device)?;
-        match self.points().device {
-            Device::Cpu => with_real!(self.points(), cpu::count(self, row_splits, limit)),
-            _ => cuda::count(self, row_splits, limit.most),
-        }
-    }
-
-    /// The number of pairs, or an error if it is past the limit.
-    fn pairs(&self, counted: &Counted, limit: PairLimit) -> Result<usize> {
-        let status = cuda::Status::read(&counted.status)?;
-        ensure!(status.fault == 0, S::describe_fault(status.fault));
-        limit.check(status.pairs.max(status.pairs_so_far))?;
-        Ok(status.pairs as usize)
-    }
-
-    /// The first `length` pairs. If there are fewer, the rest of the tensors is not written.
-    fn fill(&self, counted: &mut Counted, length: usize, listing: Listing) -> Result<Lists> {
-        let Cloud { kind, device, .. } = *self.points();
-        let mut lists = Lists {
-            index: result(&[length], listing.index_kind, device)?,
-            distances: result(&[listing.distances.map_or(0, |_| length)], kind, device)?,
+    /// Walks a grid's cells if they suit the radius, and otherwise new ones.
+    fn walk<R>(&self, call: &Call, sink: impl Fn(&Walk<Cells, Open>) -> Result<R>) -> Result<R> {
+        let walk = |cells: &Cells| {
+            sink(&Walk::new((cells, OPEN), self.queries.as_ref(), self.ball, self.exclude)?)
         };
-        match device {
-            _ if length == 0 => {}
-            Device::Cpu => {
-                with_real!(self.points(), cpu::fill(self, counted, listing, &mut lists))?
-            }
-            _ => cuda::fill(self, counted, listing, &lists)?,
+        let Some(stored) = call.get("cells")? else {
+            return walk(&Cells::build(&self.points.converted()?, self.ball.reach)?);
+        };
+        let cell_width = call.get("cell_width")?;
+        ensure_length("cell_width", cell_width)?;
+        // Given queries read only the cells, so a few of them cost little in a large grid.
+        let converted = self.queries.is_none().then(|| self.points.converted()).transpose()?;
+        let points = converted.as_ref().unwrap_or(&self.points);
+        match Cells::from_tensor(points, cell_width, stored)? {
+            cells if cells.suits(self.ball) => walk(&cells),
+            _ => walk(&Cells::build(&points.converted()?, self.ball.reach)?),
         }
-        Ok(lists)
-    }
-
-    fn points(&self) -> &'a Cloud {
-        self.source.records().points
-    }
-
-    fn query_count(&self) -> usize {
-        self.queries.unwrap_or(self.points()).count
-    }
-
-    /// The memory that is left for a count to save its masks in.
-    fn spare_words_per_query(&self) -> usize {
-        let (points, queries) = (self.points(), self.query_count());
-        let used = self.source.records().words.addresses().len()
-            + points.copied_bytes
-            + self.queries.map_or(0, |queries| queries.copied_bytes)
-            + self.query_order.as_ref().map_or(0, |order| order.addresses().len());
-        // The smallest table is 32 KiB, however few the points.
-        let allowed = BYTES_PER_POINT * points.count.max(queries) + (40 << 10);
-        (allowed.saturating_sub(used) / (4 * queries.max(1))).min(MAX_MASKS)
-    }
-
-    fn limit(&self, pair_bytes: usize) -> PairLimit {
-        PairLimit::new(MAX_PAIRS, pair_bytes, self.points().device)
     }
 }
 
-impl Search<'_, Cells<'_>> {
-    /// The first `k` neighbours of each query in that order, padded with -1 and infinity.
-    pub fn nearest(&self, k: usize, order: Order, report: Report) -> Result<Nearest> {
-        let (Cloud { kind, device, .. }, rows) = (self.points(), self.query_count());
-        self.limit(4 + kind.elt_size_in_bytes()).check((rows * k) as u64)?;
-        let mut nearest = Nearest {
-            index: result(&[rows, k], Kind::Int, *device)?,
-            counts: result(&[rows], Kind::Int, *device)?,
-            distances: result(&[rows, k], *kind, *device)?,
-            truncated: result(&[rows], Kind::Bool, *device)?,
-        };
-        match device {
-            Device::Cpu => {
-                with_real!(self.points(), cpu::nearest(self, k, order, report, &mut nearest))?
-            }
-            _ => cuda::nearest(self, k, order, report, &nearest)?,
-        }
-        Ok(nearest)
-    }
+fn radius_search(call: &Call) -> Result<Vec<Tensor>> {
+    let order = match call.get("sort")? {
+        None => None,
+        Some("index") => Some(Order::Index),
+        Some("distance") => Some(Order::Distance),
+        Some(other) => bail!("sort must be None, \"index\" or \"distance\", got {other:?}"),
+    };
+    let (index_kind, request) = (index_kind(call)?, Request::new(call)?);
+    let report = request.ball.metric.report(call.get("squared")?);
+    let distances = call.get::<bool>("return_distances")?.then_some(report);
+    let (splits, lists) =
+        request.walk(call, |walk| walk.lists(Listing { index_kind, distances, order }))?;
+    Ok(vec![lists.index, splits, lists.distances])
 }
 
-fn result(shape: &[usize], kind: Kind, device: Device) -> Result<Tensor> {
-    empty(shape, kind, device).with_context(|| format!("no room for a result of shape {shape:?}"))
+fn radius_knn(call: &Call) -> Result<Vec<Tensor>> {
+    let order = match call.get("keep")? {
+        "first" => Order::Index,
+        "nearest" => Order::Distance,
+        other => bail!("keep must be \"nearest\" or \"first\", got {other:?}"),
+    };
+    let (k, request) = (row_length(call)?, Request::new(call)?);
+    let report = request.ball.metric.report(call.get("squared")?);
+    let nearest = request.walk(call, |walk| walk.nearest(k, order, report))?;
+    Ok(vec![nearest.index, nearest.counts, nearest.distances, nearest.truncated])
+}
+
+fn radius_count(call: &Call) -> Result<Vec<Tensor>> {
+    let Request { points, queries, ball, exclude } = Request::new(call)?;
+    let (points, queries) = (points.converted()?, queries.as_ref());
+    if call.get::<Option<&Tensor>>("cell")?.is_none() {
+        let cells = Cells::build(&points, ball.reach)?;
+        return Ok(vec![Walk::new((&cells, OPEN), queries, ball, exclude)?.lengths()?.0]);
+    }
+    ensure!(
+        ball.metric == Metric::L2,
+        "metric must be \"L2\" with a cell, got {:?}",
+        call.get::<&str>("metric")?
+    );
+    let space = Periodic::new(call, periodic::OF_POINTS, &points, queries)?;
+    Ok(vec![periodic::flagged(space.walk(exclude, |walk| walk.lengths())?, -1)?])
 }

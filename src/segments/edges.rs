@@ -13,7 +13,7 @@ use crate::torch::{Call, Operator, TensorExt, empty, ensure_on};
 pub const EDGE_INDEX: Operator = Operator {
     schema: "_edge_index(Tensor index, Tensor row_splits) -> Tensor",
     waits: false,
-    run: edge_index,
+    run: |call| Ok(vec![edge_index(call.get("index")?, call.get("row_splits")?, false)?]),
 };
 
 /// Drops the padding. `index` is `[Q, K]`, or `[E]` with the row of each entry in `rows`.
@@ -31,16 +31,21 @@ fn any_rows(name: &str, index: &Tensor) -> Result<Index> {
     Index::new(name, index, i64::MAX as usize)
 }
 
-fn edge_index(call: &Call) -> Result<Vec<Tensor>> {
-    let index = any_rows("index", call.get("index")?)?;
-    let (rows, device) = (Rows::new(&index, call.get("row_splits")?)?, index.device());
+/// With `rows_first`, the rows are above the entries.
+pub fn edge_index(index: &Tensor, row_splits: &Tensor, rows_first: bool) -> Result<Tensor> {
+    let index = any_rows("index", index)?;
+    let (rows, device) = (Rows::new(&index, Some(row_splits))?, index.device());
     let mut edges = empty(&[2, index.length], Kind::Int64, device)?;
     if device != Device::Cpu {
-        let job = Edges::new(&index, rows.on_gpu(), None).writing(&edges);
+        let mut job = Edges::new(&index, rows.on_gpu(), None).writing(&edges);
+        if rows_first {
+            std::mem::swap(&mut job.entries, &mut job.owners);
+        }
         load(device)?.launch(write_edges, tiles(&index), job)?;
-        return Ok(vec![edges]);
+        return Ok(edges);
     }
-    let (entries, owners) = edges.as_mut_slice::<i64>()?.split_at_mut(index.length);
+    let (above, below) = edges.as_mut_slice::<i64>()?.split_at_mut(index.length);
+    let (entries, owners) = if rows_first { (below, above) } else { (above, below) };
     let (workers, rows, index) = (workers(&index)?, rows.on_cpu()?, index.on_cpu()?);
     let tasks = entries.chunks_mut(TASK).zip(owners.chunks_mut(TASK)).zip((0..).step_by(TASK));
     workers.for_each(tasks, |((entries, owners), first)| {
@@ -49,7 +54,7 @@ fn edge_index(call: &Call) -> Result<Vec<Tensor>> {
             owners[pairs.start - first..pairs.end - first].fill(row as i64);
         }
     });
-    Ok(vec![edges])
+    Ok(edges)
 }
 
 /// Int64 `[E]`, on a GPU.
@@ -194,7 +199,7 @@ kernels! {
 }
 
 pub static PROGRAM: Program = Program {
-    file: "segments/edges.cu",
+    files: &["segments/edges.cu"],
     settings: &[],
     samples: &[&[]],
     declares: &[constants, kernels],

@@ -194,7 +194,7 @@ kernels! {
 }
 
 pub static PROGRAM: Program = Program {
-    file: "segments/fixed_point.cu",
+    files: &["segments/fixed_point.cu"],
     settings: &["CHANNELS"],
     samples: &[&[1], &[MAX_CHANNELS as u32]],
     declares: &[constants, kernels],

@@ -154,7 +154,7 @@ kernels! {
 }
 
 pub static PROGRAM: Program = Program {
-    file: "segments/gather.cu",
+    files: &["segments/gather.cu"],
     settings: &["UNIT_BYTES"],
     samples: &[&[1], &[16]],
     declares: &[constants, kernels],

@@ -271,7 +271,7 @@ kernels! {
 }
 
 pub static PROGRAM: Program = Program {
-    file: "segments/each_pair.cu",
+    files: &["segments/each_pair.cu"],
     settings: &["VALUE", "WIDTH"],
     samples: &[&[0, 4], &[1, 1]],
     declares: &[constants, kernels],

@@ -136,7 +136,7 @@ kernels! {
 }
 
 pub static PROGRAM: Program = Program {
-    file: "segments/groups.cu",
+    files: &["segments/groups.cu"],
     settings: &[],
     samples: &[&[]],
     declares: &[constants, kernels],

@@ -152,7 +152,7 @@ kernels! {
 }
 
 pub static PROGRAM: Program = Program {
-    file: "segments/check.cu",
+    files: &["segments/check.cu"],
     settings: &[],
     samples: &[&[]],
     declares: &[constants, kernels],

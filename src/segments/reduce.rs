@@ -204,7 +204,7 @@ kernels! {
 }
 
 pub static PROGRAM: Program = Program {
-    file: "segments/reduce.cu",
+    files: &["segments/reduce.cu"],
     settings: &["VALUE", "WIDTH", "REDUCTION"],
     samples: &[&[0, 4, MEAN], &[1, 1, MAX], &[2, 2, SUM], &[0, 4, WEIGHTED]],
     declares: &[constants, kernels],

@@ -123,6 +123,15 @@ kernel_struct! {
 }
 
 impl DeviceRows {
+    pub fn split(splits: &Tensor, pairs: usize) -> Self {
+        let count = splits.shape()[0] as u32 - 1;
+        Self { splits: DevicePtr::of(splits), width: 0, pairs: pairs as u64, count }
+    }
+
+    pub fn even(count: usize, width: usize) -> Self {
+        Self { width: width as u64, pairs: (count * width) as u64, ..Self::counting(count) }
+    }
+
     /// For a kernel that has the rows' bounds from elsewhere.
     pub fn counting(count: usize) -> Self {
         Self { splits: DevicePtr::NULL, width: 0, pairs: 0, count: count as u32 }

@@ -209,7 +209,7 @@ kernels! {
 }
 
 pub static PROGRAM: Program = Program {
-    file: "segments/spread.cu",
+    files: &["segments/spread.cu"],
     settings: &["VALUE", "WIDTH"],
     samples: &[&[0, 4], &[1, 1]],
     declares: &[constants, kernels],

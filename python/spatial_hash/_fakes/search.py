@@ -61,7 +61,7 @@ def _radius_knn(
 
 @register_fake("spatial_hash::_hash_grid_build")
 def _hash_grid_build(points: Tensor, cell_width: float, batch: Tensor | None) -> Tensor:
-    # As `word_count` in src/search/cells/mod.rs; a test holds the two together.
+    # As `word_count` in src/cells/mod.rs; a test holds the two together.
     count = points.shape[0]
     records = (count + 8) * (_real(points).itemsize + (0 if batch is None else 2))
     buckets = (count + count // 2 + 8192) // 210 * 210 + 1
@@ -74,3 +74,15 @@ def _hash_grid_buckets(
 ) -> tuple[Tensor, ...]:
     lengths = [points.shape[0]] * 2 + [math.prod(dims)] * 2
     return tuple(points.new_empty(length, dtype=torch.int32) for length in lengths)
+
+
+@register_fake("spatial_hash::_radius_count")
+def _radius_count(
+    points: Tensor, radius: float, queries: Tensor | None, *options: object
+) -> Tensor:
+    return points.new_empty((points if queries is None else queries).shape[0], dtype=torch.int32)
+
+
+@register_fake("spatial_hash::_dbscan")
+def _dbscan(points: Tensor, *options: object) -> Tensor:
+    return points.new_empty(points.shape[0], dtype=torch.int32)

@@ -19,7 +19,9 @@ def new_lock() -> "threading.RLock":
 
 def give_lock(module: torch.nn.Module) -> None:
     """Sets what `atomic` needs: the lock, and the threads that have taken it."""
-    vars(module).update(_lock=new_lock(), _threads=set())
+    # A module that is made inside a compiled graph is no other thread's, and the graph takes no lock.
+    if not torch.compiler.is_dynamo_compiling():
+        vars(module).update(_lock=new_lock(), _threads=set())
 
 
 def _take_all() -> None:

@@ -47,7 +47,7 @@ kernels! {
 }
 
 pub static PROGRAM: Program = Program {
-    file: "hashmap/containers.cu",
+    files: &["hashmap/containers.cu"],
     settings: &[],
     samples: &[&[]],
     declares: &[constants, layout::constants, growth::constants, kernels],

@@ -50,7 +50,7 @@ kernels! {
 }
 
 pub static PROGRAM: Program = Program {
-    file: "voxelize/assign.cu",
+    files: &["voxelize/assign.cu"],
     settings: &["REAL_BITS"],
     samples: &[&[32], &[64]],
     declares: &[constants, kernels],

@@ -1,2 +1,0 @@
-#include "search/cell_runs.cuh"
-#include "search/lists.cu"

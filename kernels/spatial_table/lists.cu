@@ -1,2 +1,0 @@
-#include "spatial_table/runs.cuh"
-#include "search/lists.cu"

@@ -1,0 +1,71 @@
+// The number of each task's neighbours.
+
+#include "walk/masks.cuh"
+#include "walk/visit.cuh"
+
+// Short runs would contend for the total, and even too many of them are counted quickly.
+constexpr u32 REPORTED = 4096;
+constexpr u32 TOO_MANY = 1u << 31;
+
+struct Counter {
+  const Launch& launch;
+  const Query& query;
+  u32 found = 0, masks = 0, unreported = 0;
+
+  DEVICE void save(u32 hits) {
+    if (query.exists && masks < launch.sink.masks.per_task) {
+      *saved_mask(launch.walk, launch.sink.masks, masks++) = hits;
+    }
+  }
+
+  DEVICE void short_run(u32 begin, u32 length) {
+    const u32 hits = test_slots(launch, query, begin, length);
+    found += __popc(hits);
+    if (HAS_VIEWS) unreported += __popc(hits);
+    save(hits);
+  }
+
+  DEVICE bool long_run(u32 owner, const Query& owners, Run run) {
+    u32 hits = 0;
+    test_together<256 / REAL_BITS>(launch, owners, run, [&](bool hit, u32, const Record&) { hits += hit; });
+    hits = of_lane(warp_inclusive_sum(hits), WARP_SIZE - 1);
+    if (lane_id() == owner) found += hits;
+    if (hits >= REPORTED) return of_lane(lane_id() > 0 || report(hits), 0);
+    if (HAS_VIEWS && lane_id() == owner) unreported += hits;
+    return true;
+  }
+
+  DEVICE bool leave_view() {
+    found = min(found, TOO_MANY);
+    bool goes_on = true;
+    if (unreported >= REPORTED) goes_on = report(unreported), unreported = 0;
+    return __all_sync(FULL_WARP, goes_on);
+  }
+
+  DEVICE bool report(u32 hits) const {
+    return atomicAdd(&launch.sink.status->pairs_so_far, (u64)hits) <= launch.sink.most_pairs;
+  }
+};
+
+WALK_KERNEL(8) count_neighbors(Launch launch) {
+  const Count& count = launch.sink;
+  if (const u64 fault = fault_of(launch)) {
+    if (thread_id() == 0) count.status->fault = fault;
+    return;
+  }
+  Task task(launch);
+  Counter counter = {launch, task.query};
+  visit(launch, task, counter);
+  // The fill loads one mask ahead, and so one past the last.
+  counter.save(0);
+
+  const u32 number = task_number(launch.walk), index = task.query.index, found = counter.found;
+  if (!SPLIT) {
+    if (task.query.exists) count.of_queries[index] = found;
+    return;
+  }
+  if (number < launch.walk.task_count && count.of_tasks) count.of_tasks[number] = found;
+  if (number < launch.walk.task_count && count.owners) count.owners[number] = index;
+  const u32 before = count.of_queries && found > 0 ? atomicAdd(count.of_queries + index, found) : 0;
+  if ((u64)before + found >= TOO_MANY) count.status->fault = ROW_TOO_LONG;
+}

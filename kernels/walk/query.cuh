@@ -1,0 +1,78 @@
+// Queries, and the measure of a pair. The settings are in src/walk/cuda/mod.rs.
+
+#pragma once
+
+#include "walk/records.cuh"
+
+// As it looks from one of its views. src/walk/cpu/mod.rs explains the fields.
+struct Query {
+  Point point;
+  i64 item;
+  u32 index, position, view;
+  u32 own_slot, first_slot, least_index;
+  // One that exists but is not active has no neighbours.
+  bool exists, is_active, is_lumped;
+};
+
+// A range of slots.
+struct Run {
+  u32 begin, end;
+};
+
+constexpr u32 NO_SLOT = 1u << 31;
+
+DEVICE Query make_query(Point point, i64 item, u32 index, u32 position, bool excludes_own) {
+  const u32 own_slot = excludes_own ? position : NO_SLOT;
+  return {point, item, index, position, 0, own_slot, position + 1, index + 1, true, is_finite(point), false};
+}
+
+DEVICE Query given_query(const DeviceWalk& walk, u32 index, u32 position = 0) {
+  const i64 item = BATCHED ? load_item(walk.queries, index) : 0;
+  return make_query(load_point(walk.queries, index), item, index, position, false);
+}
+
+// Queries are taken in bucket order, so that a warp's lanes read the same records.
+DEVICE Query query_at(const DeviceWalk& walk, u64 position) {
+  if (position >= walk.query_count) return {{}, 0, 0, 0, 0, NO_SLOT};
+  if (!walk.queries_are_points) {
+    return given_query(walk, walk.query_order ? walk.query_order[position] : position, position);
+  }
+  const Record record = load_record(walk.records, position);
+  // The bound is for damaged records.
+  const u32 index = min((u32)record.index, walk.query_count - 1);
+  const i64 item = BATCHED ? walk.records.items[position] : 0;
+  return make_query(record.point, item, index, position, walk.excludes_own);
+}
+
+template <class T>
+DEVICE T of_lane(T value, u32 lane) {
+  return __shfl_sync(FULL_WARP, value, lane);
+}
+
+DEVICE Point of_lane(Point point, u32 lane) {
+  return {of_lane(point.x, lane), of_lane(point.y, lane), of_lane(point.z, lane)};
+}
+
+// Only the fields that this program reads, since no shuffle is optimized away.
+DEVICE Query of_lane(const Query& query, u32 lane) {
+  Query other = {of_lane(query.point, lane), BATCHED ? of_lane(query.item, lane) : 0, of_lane(query.index, lane)};
+  if (EXCLUDE == EXCLUDE_MIRRORS) other.position = of_lane(query.position, lane);
+  if (EXCLUDE == EXCLUDE_LOWER_INDEX) other.least_index = of_lane(query.least_index, lane);
+  if (HAS_VIEWS) other.view = of_lane(query.view, lane);
+  other.own_slot = of_lane(query.own_slot, lane);
+  other.exists = other.is_active = true;
+  return other;
+}
+
+// The distance, or for L2 its square. The order of the sums is part of the contract.
+DEVICE Real measure(Point point, Point query) {
+  const Real x = point.x - query.x, y = point.y - query.y, z = point.z - query.z;
+  if (METRIC == METRIC_L2) return x * x + (y * y + z * z);
+  if (METRIC == METRIC_L1) return fabs(x) + (fabs(y) + fabs(z));
+  return fmax(fabs(x), fmax(fabs(y), fabs(z)));
+}
+
+DEVICE Real reported(u32 report, Real value) {
+  if (report == REPORT_ROOT) return sqrt(value);
+  return report == REPORT_SQUARE ? value * value : value;
+}

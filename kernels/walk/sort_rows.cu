@@ -1,0 +1,136 @@
+// Sorts each row of a list, and writes its indices and distances. A warp sorts a short row in shared
+// memory. The block sorts a longer one there too, and the longest in place.
+
+#include "walk/unsorted.cuh"
+
+constexpr u32 ROW_WARPS = ROW_SORT_THREADS / WARP_SIZE;
+constexpr u32 WARP_ROW = LONGEST_SHORT_ROW / ROW_WARPS;
+
+template <u32 THREADS>
+DEVICE void wait_for_team() {
+  if (THREADS == WARP_SIZE) __syncwarp(); else __syncthreads();
+}
+
+// A bitonic network whose every step puts the lesser first, so it takes any length.
+template <u32 THREADS, class Order>
+DEVICE void sort_network(u32 length, Order put_in_order) {
+  for (u32 half = 1; half < length; half *= 2) {
+    for (u32 stride = half; stride > 0; stride /= 2) {
+      wait_for_team<THREADS>();
+      const u32 partner = stride == half ? 2 * half - 1 : stride;
+      for (u32 pair = threadIdx.x % THREADS;; pair += THREADS) {
+        const u32 low = pair + (pair & -stride), high = low ^ partner;
+        if (low >= length) break;
+        if (high < length) put_in_order(low, high);
+      }
+    }
+  }
+  wait_for_team<THREADS>();
+}
+
+struct Row {
+  Point centre;
+  u64 start;
+  u32 length, query;
+
+  DEVICE Neighbor neighbor(const Launch& launch, u32 i) const {
+    return unsorted_neighbor(launch, launch.sink.lists, query, centre, start + i);
+  }
+
+  DEVICE void write(const Launch& launch, u32 i, Neighbor neighbor) const {
+    store_neighbor(launch.sink.lists, start + i, neighbor);
+  }
+};
+
+// Each neighbour's place is the number of lesser keys, which takes fewer steps than a network for a
+// row of up to ITEMS for each lane. It fails, and writes nothing, if two keys are equal.
+template <u32 ITEMS>
+DEVICE bool sort_by_rank(const Launch& launch, const Row& row, const Neighbor* copy) {
+  using Key = Pick<BY_INDEX, u32, Real>::Type;
+  const auto key_at = [&](u32 i) { return BY_INDEX ? (Key)(u32)copy[i].entry : (Key)copy[i].measure; };
+  Key keys[ITEMS];
+  u32 ranks[ITEMS] = {}, sum = 0;
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; ++k) {
+    const u32 i = k * WARP_SIZE + lane_id();
+    keys[k] = i < row.length ? key_at(i) : 0;
+  }
+#pragma unroll 4
+  for (u32 i = 0; i < row.length; ++i) {
+    const Key other = key_at(i);
+#pragma unroll
+    for (u32 k = 0; k < ITEMS; ++k) ranks[k] += other < keys[k];
+  }
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; ++k) sum += ranks[k];
+  if (2 * of_lane(warp_inclusive_sum(sum), WARP_SIZE - 1) != row.length * (row.length - 1)) return false;
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; ++k) {
+    const u32 i = k * WARP_SIZE + lane_id();
+    if (i < row.length) row.write(launch, ranks[k], copy[i]);
+  }
+  return true;
+}
+
+template <u32 THREADS>
+DEVICE void sort_in_shared(const Launch& launch, const Row& row, Neighbor* copy) {
+  const u32 first = threadIdx.x % THREADS;
+#pragma unroll 2
+  for (u32 i = first; i < row.length; i += THREADS) copy[i] = row.neighbor(launch, i);
+  if (THREADS == WARP_SIZE && row.length <= 4 * WARP_SIZE) {
+    __syncwarp();
+    if (row.length <= WARP_SIZE       ? sort_by_rank<1>(launch, row, copy)
+        : row.length <= 2 * WARP_SIZE ? sort_by_rank<2>(launch, row, copy)
+                                      : sort_by_rank<4>(launch, row, copy)) {
+      return;
+    }
+  }
+  const Views views(launch.space, row.query);
+  sort_network<THREADS>(row.length, [&](u32 low, u32 high) {
+    const Neighbor a = copy[low], b = copy[high];
+    if (precedes(views, b, a)) copy[low] = b, copy[high] = a;
+  });
+  for (u32 i = first; i < row.length; i += THREADS) row.write(launch, i, copy[i]);
+}
+
+DEVICE void sort_in_place(const Launch& launch, const Row& row) {
+  const DeviceLists& lists = launch.sink.lists;
+  const auto is_reversed = [&](u32 low, u32 high) {
+    return precedes(Views(launch.space, row.query), row.neighbor(launch, high), row.neighbor(launch, low));
+  };
+  // Such a row is often one spot of coincident points, which come in order.
+  bool unsorted = false;
+  for (u32 i = threadIdx.x + 1; i < row.length; i += ROW_SORT_THREADS) unsorted |= is_reversed(i - 1, i);
+  if (__syncthreads_or(unsorted)) {
+    sort_network<ROW_SORT_THREADS>(row.length, [&](u32 low, u32 high) {
+      if (!is_reversed(low, high)) return;
+      const u64 first = load_entry(lists, row.start + low), second = load_entry(lists, row.start + high);
+      store_entry(lists, row.start + low, second, second >> 32);
+      store_entry(lists, row.start + high, first, first >> 32);
+    });
+  }
+  for (u32 i = threadIdx.x; i < row.length; i += ROW_SORT_THREADS) row.write(launch, i, row.neighbor(launch, i));
+}
+
+KERNEL(ROW_SORT_THREADS) sort_rows(Launch launch) {
+  __shared__ Neighbor copies[LONGEST_SHORT_ROW];
+  __shared__ Row rows[ROW_WARPS];
+  const DeviceLists& lists = launch.sink.lists;
+  if (HAS_VIEWS && is_refused(lists.outcome)) return;
+  const u32 warp = threadIdx.x / WARP_SIZE;
+  const Query query = query_at(launch.walk, thread_id() / WARP_SIZE);
+  Row own = {query.point, 0, 0, query.index};
+  if (query.exists) {
+    own.start = min(lists.row_splits[query.index], lists.length);
+    own.length = min(lists.row_splits[query.index + 1], lists.length) - own.start;
+  }
+  if (lane_id() == 0) rows[warp] = own;
+  if (own.length <= WARP_ROW) sort_in_shared<WARP_SIZE>(launch, own, copies + warp * WARP_ROW);
+  if (!__syncthreads_or(own.length > WARP_ROW)) return;
+
+  for (const Row& row : rows) {
+    if (row.length > LONGEST_SHORT_ROW) sort_in_place(launch, row);
+    else if (row.length > WARP_ROW) sort_in_shared<ROW_SORT_THREADS>(launch, row, copies);
+    __syncthreads();
+  }
+}

@@ -1,0 +1,6 @@
+#include "walk/scan.cuh"
+
+KERNEL(SCAN_THREADS) sum_row_lengths(SumRows rows) {
+  await_previous_kernel();
+  scan_lengths(rows.scan, [&](u32 row) { return min(rows.lengths[row], rows.cap); });
+}

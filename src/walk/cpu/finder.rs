@@ -1,0 +1,290 @@
+//! Taking the queries in bucket order, on every thread, and finding the hits of each.
+
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+
+use super::scan::{Coordinate, NOTED_SLOTS, Scanner, Test};
+use super::{HostSpace, NO_SLOT, Query, Run, Runs};
+use crate::cpu::{Workers, make_room};
+use crate::points::{HostCloud, is_finite};
+use crate::torch::TensorExt;
+use crate::walk::cuda::SpaceOnGpu;
+use crate::walk::records::{HostRecords, index_of, point_of};
+use crate::walk::{Exclude, Metric, Source, Space, Walk};
+
+/// A walk as slices.
+pub struct HostWalk<'a, T> {
+    pub records: HostRecords<'a, T>,
+    pub(super) source: Box<dyn Runs<T> + 'a>,
+    space: Option<Box<dyn HostSpace<T> + 'a>>,
+    queries: Option<HostCloud<'a, T>>,
+    /// Empty for the queries' own order.
+    order: &'a [u32],
+    pub count: usize,
+    metric: Metric,
+    limit: T,
+    certain: T,
+    exclude: Exclude,
+    pub(super) has_views: bool,
+    /// Whether some slots within the radius are not neighbours.
+    must_filter: bool,
+    pub(super) spare_words: usize,
+    pub workers: Workers,
+}
+
+impl<'a, T: Coordinate> HostWalk<'a, T> {
+    /// Each query has an index of its own, below `count`.
+    pub fn new<S: Source, P: Space>(walk: &'a Walk<S, P>) -> Result<Self> {
+        let (records, count) = (walk.records().on_cpu()?, walk.query_count());
+        if walk.queries.is_none() && walk.source.is_untrusted() {
+            let mut seen = vec![];
+            make_room(&mut seen, count);
+            seen.resize(count, false);
+            let is_new = |record| {
+                let seen = seen.get_mut(index_of(record) as usize);
+                seen.is_some_and(|seen| !std::mem::replace(seen, true))
+            };
+            ensure!(records.records[..count].iter().all(is_new), "cells must list each point once");
+        }
+        let (space, exclude) = (walk.space.on_cpu()?, walk.exclude);
+        let tests_each = !matches!(exclude, Exclude::Nothing | Exclude::Own | Exclude::Mirrors);
+        let mut host = Self {
+            workers: Workers::new(false)?,
+            must_filter: space.is_some() || tests_each || !records.items.is_empty(),
+            records,
+            source: walk.source.on_cpu(walk.ball)?,
+            space,
+            queries: walk.queries.map(|queries| queries.on_cpu()).transpose()?,
+            order: walk.query_order.as_ref().map_or(Ok(&[][..]), |order| order.as_slice())?,
+            count,
+            metric: walk.ball.metric,
+            limit: T::of(walk.ball.limit),
+            certain: T::of(walk.space.certain()),
+            exclude,
+            has_views: P::OnGpu::HAS_VIEWS,
+            spare_words: walk.spare_words(),
+        };
+        let views = || (0..count).map(|at| host.views(&host.query_at(at)) as usize).sum::<usize>();
+        let is_large = count > 1024 || count * host.records.count > 1 << 22;
+        host.workers = Workers::new(is_large || (host.has_views && views() > 512))?;
+        Ok(host)
+    }
+
+    /// The index of the query at a position, or of the last one.
+    #[inline(always)]
+    pub fn index_at(&self, position: usize) -> usize {
+        let position = position.min(self.count - 1);
+        match self.queries {
+            Some(_) => self.order.get(position).map_or(position, |&index| index as usize),
+            None => index_of(&self.records.records[position]) as usize,
+        }
+    }
+
+    #[inline(always)]
+    pub fn query_at(&self, position: usize) -> Query<T> {
+        let index = self.index_at(position);
+        let (point, item) = match self.queries {
+            Some(queries) => {
+                queries.prefetch(self.index_at(position + 8));
+                (queries.point(index), queries.item(index))
+            }
+            None => (
+                point_of(&self.records.records[position]),
+                self.records.items.get(position).copied().unwrap_or(0),
+            ),
+        };
+        Query {
+            point,
+            item,
+            index,
+            position,
+            view: 0,
+            own_slot: if self.exclude == Exclude::Own { position as u32 } else { NO_SLOT },
+            first_slot: if self.exclude == Exclude::Mirrors { position as u32 + 1 } else { 0 },
+            least_index: index as u32 + 1,
+            is_lumped: false,
+        }
+    }
+
+    /// None for a query that is not finite.
+    #[inline(always)]
+    pub(super) fn views(&self, query: &Query<T>) -> u32 {
+        match &self.space {
+            _ if !is_finite(query.point) => 0,
+            Some(space) => space.views(query, self.exclude == Exclude::Mirrors),
+            None => 1,
+        }
+    }
+
+    /// Ranges that cover the positions. They are short, because a few neighbouring queries may hold
+    /// most of the work.
+    pub(super) fn tasks(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<T> {
+        let (count, task) = (self.count, (self.count / (32 * self.workers.count())).clamp(1, 512));
+        (0..count).step_by(task).map(move |first| first..count.min(first + task))
+    }
+
+    /// Gives each query to `sink`, with scratch that lasts for some queries.
+    pub fn for_each<Scratch: Default>(
+        &self,
+        sink: impl Fn(&Query<T>, &mut Finder<T>, &mut Scratch) + Sync,
+    ) {
+        self.workers.for_each(self.tasks(), |positions| {
+            let (mut finder, mut scratch) = (self.finder(&[]), Scratch::default());
+            positions.for_each(|at| sink(&self.query_at(at), &mut finder, &mut scratch));
+        });
+    }
+
+    pub(super) fn finder<'b>(&'b self, notes: &'b [u32]) -> Finder<'b, T> {
+        Finder { walk: self, scanner: Scanner::default(), runs: vec![], notes, noted: None }
+    }
+
+    /// Whether the scan's own notes name exactly the neighbours.
+    fn notes_masks(&self) -> bool {
+        !self.must_filter && self.records.count < NOTED_SLOTS
+    }
+
+    /// The measure and the index.
+    #[inline(always)]
+    pub fn neighbor(&self, slot: u32, query: &Query<T>) -> (T, u32) {
+        let record = &self.records.records[slot as usize];
+        (self.metric.measure(point_of(record), query.point), index_of(record))
+    }
+
+    /// Moves the neighbours to the front, and returns their number.
+    #[inline(always)]
+    fn filter(&self, query: &Query<T>, slots: &mut [u32]) -> usize {
+        #[inline(always)]
+        fn retain(slots: &mut [u32], keeps: impl Fn(usize) -> bool) -> &mut [u32] {
+            let mut kept = 0;
+            for i in 0..slots.len() {
+                let slot = slots[i];
+                slots[kept] = slot;
+                kept += usize::from(keeps(slot as usize));
+            }
+            &mut slots[..kept]
+        }
+        let HostRecords { records, items, .. } = self.records;
+        let slots =
+            if items.is_empty() { slots } else { retain(slots, |it| items[it] == query.item) };
+        let slots = match self.exclude {
+            Exclude::Coincident => retain(slots, |it| point_of(&records[it]) != query.point),
+            Exclude::SameIndex => {
+                retain(slots, |it| index_of(&records[it]) as usize != query.index)
+            }
+            Exclude::LowerIndex => retain(slots, |it| index_of(&records[it]) >= query.least_index),
+            _ => slots,
+        };
+        let Some(space) = &self.space else { return slots.len() };
+        let confirms = |slot: usize| {
+            let measure = Metric::L2.measure(point_of(&records[slot]), query.point);
+            measure <= self.certain
+                || space.confirm(query, measure, index_of(&records[slot]) as usize)
+        };
+        retain(slots, confirms).len()
+    }
+}
+
+/// One thread's part in a walk.
+pub struct Finder<'a, T: Coordinate> {
+    walk: &'a HostWalk<'a, T>,
+    scanner: Scanner,
+    runs: Vec<Run>,
+    /// What a count noted of this query and the following ones: masks, or for each view its number,
+    /// that of its hits, and their slots.
+    notes: &'a [u32],
+    /// The number of this query's hits, if they are in `notes`.
+    pub(super) noted: Option<usize>,
+}
+
+impl<T: Coordinate> Finder<'_, T> {
+    /// Calls `take` with the number and the slots of each view that has neighbours, while it
+    /// returns true.
+    #[inline(always)]
+    pub fn visit(&mut self, query: &Query<T>, mut take: impl FnMut(u32, &[u32]) -> bool) {
+        let (mut left, mut view) = (self.noted.take(), 0);
+        let views = if left.is_some() { 0 } else { self.walk.views(query) };
+        let mut goes_on = true;
+        // One call of `take`, so that it is inlined once.
+        loop {
+            let (number, slots) = match &mut left {
+                Some(0) => return,
+                Some(left) => self.replay(left),
+                None if view == views || !goes_on => return,
+                None => {
+                    view += 1;
+                    (view - 1, self.collect(query, view - 1))
+                }
+            };
+            goes_on = goes_on && (slots.is_empty() || take(number, slots));
+        }
+    }
+
+    fn replay(&mut self, left: &mut usize) -> (u32, &[u32]) {
+        if self.walk.notes_masks() {
+            let found = std::mem::take(left);
+            self.notes = self.scanner.replay(self.notes, found);
+            return (0, &self.scanner.hits[..found]);
+        }
+        let (view, slots);
+        (view, (slots, self.notes)) =
+            (self.notes[0], self.notes[2..].split_at(self.notes[1] as usize));
+        *left -= slots.len();
+        (view, slots)
+    }
+
+    /// The slots of one view's neighbours.
+    pub(super) fn collect(&mut self, query: &Query<T>, view: u32) -> &[u32] {
+        let (walk, mut query) = (self.walk, *query);
+        if let Some(space) = &walk.space {
+            space.look(view, &mut query);
+        }
+        let found = self.scan::<true>(&query);
+        let hits = &mut self.scanner.hits[..found];
+        let kept = if walk.must_filter { walk.filter(&query, hits) } else { found };
+        &hits[..kept]
+    }
+
+    fn scan<const COLLECT: bool>(&mut self, query: &Query<T>) -> usize {
+        let (walk, runs) = (self.walk, &mut self.runs);
+        runs.clear();
+        walk.source.list(query, runs);
+        if query.first_slot > 0 {
+            let mut kept = 0;
+            for run in 0..runs.len() {
+                runs[kept] = [runs[run][0].max(query.first_slot), runs[run][1]];
+                kept += usize::from(runs[kept][0] < runs[kept][1]);
+            }
+            runs.truncate(kept);
+        } else if query.own_slot != NO_SLOT
+            && let Some(run) =
+                runs.iter_mut().find(|run| (run[0]..run[1]).contains(&query.own_slot))
+        {
+            let after = [query.own_slot + 1, std::mem::replace(&mut run[1], query.own_slot)];
+            runs.push(after);
+        }
+        let test = Test { centre: query.point, limit: walk.limit, metric: walk.metric };
+        self.scanner.scan::<T, COLLECT>(&walk.records, runs, test)
+    }
+
+    /// The number of neighbours. `take` is given some more of them, as their number and their notes
+    /// in two parts, and returns whether to go on.
+    #[inline(always)]
+    pub(super) fn count(
+        &mut self,
+        query: &Query<T>,
+        mut take: impl FnMut(usize, [&[u32]; 2]) -> bool,
+    ) -> usize {
+        if self.walk.notes_masks() && is_finite(query.point) {
+            let found = self.scan::<false>(query);
+            take(found, [&[], &self.scanner.hits[..self.scanner.notes]]);
+            return found;
+        }
+        let mut found = 0;
+        self.visit(query, |view, slots| {
+            found += slots.len();
+            take(slots.len(), [&[view, slots.len() as u32], slots])
+        });
+        found
+    }
+}

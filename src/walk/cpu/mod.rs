@@ -1,0 +1,110 @@
+//! The walk on the CPU. A sink is a closure, which is given each query and a [`Finder`] of its hits.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod driver;
+mod finder;
+mod scan;
+mod sinks;
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use anyhow::Result;
+use bytemuck::Pod;
+use tch::Tensor;
+
+use crate::cpu::prefetch_address;
+use crate::torch::TensorExt;
+
+pub use driver::Counted;
+pub use finder::{Finder, HostWalk};
+pub use scan::Coordinate;
+pub use sinks::keep_least;
+pub(super) use sinks::{lengths, lists, lowest, nearest, order_queries};
+
+/// How many queries ahead a sink prefetches. Queries are taken in bucket order, so each writes at a
+/// random place.
+pub const AHEAD: usize = 4;
+pub const NO_SLOT: u32 = 1 << 31;
+
+/// A query, as it looks from one of its views.
+#[derive(Clone, Copy)]
+pub struct Query<T> {
+    pub point: [T; 3],
+    pub item: i64,
+    /// Its row of the result.
+    pub index: usize,
+    /// Its place in the walk, which is its slot if the queries are the points.
+    pub position: usize,
+    pub view: u32,
+    /// What `Exclude::Own`, `Mirrors` and `LowerIndex` go by.
+    pub own_slot: u32,
+    pub first_slot: u32,
+    pub least_index: u32,
+    /// Whether its neighbours are stored as if they were at the origin.
+    pub is_lumped: bool,
+}
+
+/// The first slot of a run, and the one after its last.
+pub type Run = [u32; 2];
+
+/// A [`super::Source`] on the CPU.
+pub trait Runs<T>: Sync {
+    /// Equal or close for queries that read the same runs.
+    fn bucket(&self, query: &Query<T>) -> u32;
+    /// Appends runs that hold every neighbour of a finite query, and no slot twice.
+    fn list(&self, query: &Query<T>, runs: &mut Vec<Run>);
+}
+
+/// A [`super::Space`] on the CPU.
+pub trait HostSpace<T>: Sync {
+    /// With `halves`, only those that are needed to find one of each pair and its mirror.
+    fn views(&self, _query: &Query<T>, _halves: bool) -> u32 {
+        1
+    }
+
+    /// Moves a query from where it is to one of its views.
+    fn look(&self, _view: u32, _query: &mut Query<T>) {}
+
+    /// Decides on a hit whose measure is above `Space::certain`.
+    fn confirm(&self, query: &Query<T>, measure: T, index: usize) -> bool;
+}
+
+/// A result whose rows are written by different threads, in no order.
+pub struct Scattered<'a, T> {
+    all: *mut [T],
+    tensor: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: threads reach the elements only through `row`, whose callers keep them apart.
+unsafe impl<T: Send> Sync for Scattered<'_, T> {}
+
+impl<'a, T: Pod> Scattered<'a, T> {
+    pub fn new(tensor: &'a mut Tensor) -> Result<Self> {
+        Ok(Self { all: tensor.as_mut_slice()?, tensor: PhantomData })
+    }
+
+    /// # Safety
+    /// No other row that overlaps this one may be in use.
+    #[expect(clippy::mut_from_ref)]
+    #[inline(always)]
+    pub unsafe fn row(&self, range: Range<usize>) -> &mut [T] {
+        assert!(range.start <= range.end && range.end <= self.all.len());
+        // SAFETY: the range is within the slice, and the caller has it to itself.
+        unsafe {
+            std::slice::from_raw_parts_mut(self.all.cast::<T>().add(range.start), range.len())
+        }
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, range: Range<usize>) {
+        let per_line = 64 / size_of::<T>();
+        if self.all.len() > 0 {
+            for line in 0..4 {
+                let element = range.end.min(range.start + line * per_line);
+                prefetch_address(self.all.cast::<T>().wrapping_add(element));
+            }
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! The sinks that count, list and keep the nearest.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use anyhow::{Result, ensure};
+use bytemuck::Pod;
+use tch::{Device, Kind, Tensor};
+
+use super::driver::Counted;
+use super::{AHEAD, Coordinate, Finder, HostWalk, Query, Scattered};
+use crate::bucket_sort;
+use crate::cpu::make_room;
+use crate::torch::{TensorExt, empty};
+use crate::walk::records::index_of;
+use crate::walk::{
+    Counting, Listing, Lists, Nearest, Order, PairLimit, Report, Source, Space, Walk,
+};
+
+pub fn order_queries<T: Coordinate>(
+    walk: &Walk<impl Source, impl Space>,
+    groups: usize,
+    shift: u32,
+    order: &mut Tensor,
+) -> Result<()> {
+    let walk = HostWalk::<T>::new(walk)?;
+    let keys = bucket_sort::cpu::keys(&walk.workers, walk.count, &|positions, keys| {
+        for (position, key) in positions.zip(keys) {
+            *key = walk.source.bucket(&walk.query_at(position)) >> shift;
+        }
+    })?;
+    let mut starts = empty(&[groups + 1], Kind::Int, Device::Cpu)?;
+    bucket_sort::cpu::sort(
+        &walk.workers,
+        keys.as_slice()?,
+        order.as_mut_slice()?,
+        starts.as_mut_slice()?,
+    )
+}
+
+pub fn lengths<T: Coordinate>(
+    walk: &Walk<impl Source, impl Space>,
+    lengths: &mut Tensor,
+) -> Result<()> {
+    HostWalk::<T>::new(walk)?.write_lengths(lengths)
+}
+
+pub fn lists<T: Coordinate>(
+    walk: &Walk<impl Source, impl Space>,
+    limit: PairLimit,
+    listing: Listing,
+) -> Result<(Tensor, Lists)> {
+    count_and_fill::<T>(walk, limit, listing, None)
+}
+
+pub fn lowest<T: Coordinate>(
+    walk: &Walk<impl Source, impl Space>,
+    most: usize,
+    limit: PairLimit,
+) -> Result<(Tensor, Tensor)> {
+    let listing = Listing { index_kind: Kind::Int, distances: None, order: Some(Order::Index) };
+    let (splits, lists) = count_and_fill::<T>(walk, limit, listing, Some(most))?;
+    Ok((splits, lists.index))
+}
+
+fn count_and_fill<T: Coordinate>(
+    walk: &Walk<impl Source, impl Space>,
+    limit: PairLimit,
+    listing: Listing,
+    cap: Option<usize>,
+) -> Result<(Tensor, Lists)> {
+    let host = HostWalk::<T>::new(walk)?;
+    let counted = host.count(Counting { limit, by_query: true }, cap)?;
+    let mut lists = Lists::new(walk.points(), counted.pairs, listing)?;
+    match listing.index_kind {
+        Kind::Int64 => host.fill_lists::<u64>(&counted, listing, &mut lists)?,
+        _ => host.fill_lists::<u32>(&counted, listing, &mut lists)?,
+    }
+    Ok((counted.splits, lists))
+}
+
+pub fn nearest<T: Coordinate>(
+    walk: &Walk<impl Source, impl Space>,
+    order: Order,
+    report: Report,
+    nearest: &mut Nearest,
+) -> Result<()> {
+    HostWalk::<T>::new(walk)?.keep_nearest(order, report, nearest)
+}
+
+impl<T: Coordinate> HostWalk<'_, T> {
+    fn write_lengths(&self, lengths: &mut Tensor) -> Result<()> {
+        let (lengths, overflows) = (Scattered::<i32>::new(lengths)?, AtomicBool::new(false));
+        self.for_each(|query, finder, ()| {
+            let upcoming = self.index_at(query.position + AHEAD);
+            lengths.prefetch(upcoming..upcoming);
+            match i32::try_from(finder.count(query, |_, _| !overflows.load(Relaxed))) {
+                // SAFETY: each query is visited once and has an index of its own.
+                Ok(length) => unsafe { lengths.row(query.index..query.index + 1)[0] = length },
+                Err(_) => overflows.store(true, Relaxed),
+            }
+        });
+        ensure!(!overflows.into_inner(), crate::walk::cuda::TOO_LONG);
+        Ok(())
+    }
+
+    fn fill_lists<I: Pod + Send + From<u32>>(
+        &self,
+        counted: &Counted,
+        listing: Listing,
+        lists: &mut Lists,
+    ) -> Result<()> {
+        let (index, distances) =
+            (Scattered::<I>::new(&mut lists.index)?, Scattered::<T>::new(&mut lists.distances)?);
+        let report = listing.distances.unwrap_or(Report::Measure);
+        self.fill(
+            (counted, counted.pairs),
+            |upcoming| {
+                index.prefetch(upcoming.clone());
+                distances.prefetch(upcoming);
+            },
+            |query, row, finder, ranker: &mut Ranker<T>| {
+                let distance_row = if listing.distances.is_some() { row.clone() } else { 0..0 };
+                // SAFETY: no two queries' rows overlap.
+                let (index, distances) = unsafe { (index.row(row), distances.row(distance_row)) };
+                if let Some(order) = listing.order {
+                    ranker.keep_first(self, (query, finder), index.len(), order);
+                    return ranker.write(report, index, distances);
+                }
+                finder.visit(query, |_, slots| {
+                    for (index, &slot) in index.iter_mut().zip(slots) {
+                        *index = index_of(&self.records.records[slot as usize]).into();
+                    }
+                    for (distance, &slot) in distances.iter_mut().zip(slots) {
+                        *distance = report.of(self.neighbor(slot, query).0);
+                    }
+                    true
+                });
+            },
+        )
+    }
+
+    fn keep_nearest(&self, order: Order, report: Report, nearest: &mut Nearest) -> Result<()> {
+        let k = nearest.index.shape()[1] as usize;
+        let (index, distances) = (
+            Scattered::<u32>::new(&mut nearest.index)?,
+            Scattered::<T>::new(&mut nearest.distances)?,
+        );
+        let (counts, truncated) = (
+            Scattered::<u32>::new(&mut nearest.counts)?,
+            Scattered::<u8>::new(&mut nearest.truncated)?,
+        );
+        let row_of = |query: usize| query * k..(query + 1) * k;
+        self.for_each(|query, finder, ranker: &mut Ranker<T>| {
+            let upcoming = row_of(self.index_at(query.position + AHEAD));
+            index.prefetch(upcoming.clone());
+            distances.prefetch(upcoming);
+
+            let (row, own) = (row_of(query.index), query.index..query.index + 1);
+            // SAFETY: each query is visited once and has an index of its own.
+            let (index, distances, count, truncated) = unsafe {
+                (
+                    index.row(row.clone()),
+                    distances.row(row),
+                    counts.row(own.clone()),
+                    truncated.row(own),
+                )
+            };
+            let found = ranker.keep_first(self, (query, finder), k, order);
+            ranker.write(report, index, distances);
+            index[found.min(k)..].fill(u32::MAX);
+            distances[found.min(k)..].fill(T::infinity());
+            (count[0], truncated[0]) = (found.min(k) as u32, (found > k).into());
+        });
+        Ok(())
+    }
+}
+
+/// Orders the neighbours of a query that has one view.
+struct Ranker<T: Coordinate> {
+    keys: Vec<T::Key>,
+    by_index: Vec<u64>,
+}
+
+impl<T: Coordinate> Default for Ranker<T> {
+    fn default() -> Self {
+        Self { keys: vec![], by_index: vec![] }
+    }
+}
+
+impl<T: Coordinate> Ranker<T> {
+    /// Keeps the first `k`, and returns how many there were.
+    fn keep_first(
+        &mut self,
+        walk: &HostWalk<T>,
+        (query, finder): (&Query<T>, &mut Finder<T>),
+        k: usize,
+        order: Order,
+    ) -> usize {
+        let key = |slot| {
+            let (measure, index) = walk.neighbor(slot, query);
+            T::key(measure, index)
+        };
+        let mut found = 0;
+        self.keys.clear();
+        finder.visit(query, |_, slots| {
+            found = slots.len();
+            make_room(&mut self.keys, if order == Order::Distance { found } else { found.min(k) });
+            if order == Order::Distance {
+                self.keys.extend(slots.iter().map(|&slot| key(slot)));
+                keep_least(&mut self.keys, k);
+                return true;
+            }
+            let index = |slot| u64::from(index_of(&walk.records.records[slot as usize]));
+            self.by_index.clear();
+            make_room(&mut self.by_index, found);
+            self.by_index.extend(slots.iter().map(|&slot| index(slot) << 32 | u64::from(slot)));
+            keep_least(&mut self.by_index, k);
+            self.keys.extend(self.by_index.iter().map(|&pair| key(pair as u32)));
+            true
+        });
+        found
+    }
+
+    fn write<I: From<u32>>(&self, report: Report, index: &mut [I], distances: &mut [T]) {
+        index.iter_mut().zip(&self.keys).for_each(|(index, &key)| *index = T::of_key(key).1.into());
+        for (distance, &key) in distances.iter_mut().zip(&self.keys) {
+            *distance = report.of(T::of_key(key).0);
+        }
+    }
+}
+
+pub fn keep_least<K: Ord>(keys: &mut Vec<K>, k: usize) {
+    // For a short row, selecting first costs more than it saves.
+    if keys.len() > k.max(64) {
+        keys.select_nth_unstable(k);
+        keys.truncate(k);
+    }
+    keys.sort_unstable();
+    keys.truncate(k);
+}

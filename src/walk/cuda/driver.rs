@@ -1,0 +1,270 @@
+//! Counting the rows, refusing too many pairs, and filling the rows.
+
+use anyhow::{Result, bail, ensure};
+use tch::{Device, Kind, Tensor};
+
+use super::scan::Scans;
+use super::{FULL_WARPS, MANY_WARPS, SpaceOnGpu, sink};
+use crate::cuda::{DevicePtr, kernel_struct, shared_constants};
+use crate::segments::DeviceRows;
+use crate::torch::{TensorExt, empty, number};
+use crate::walk::{Counting, Listing, Lists, PairLimit, Report, Source, Space, Walk};
+
+/// Few walks make more masks than this.
+const MAX_MASKS: usize = 32;
+const LONG_ROW: usize = 256;
+pub const TOO_LONG: &str = "a query must have fewer than 2147483648 neighbours";
+
+shared_constants! {
+    /// A fault that no source or space has.
+    const ROW_TOO_LONG: u64 = 1 << 63;
+}
+
+kernel_struct! {
+    /// What a count leaves for the host.
+    pub struct Status: constants {
+        pub pairs: u64,
+        /// A lower bound, which is all there is if the count gave up.
+        pairs_so_far: u64,
+        fault: u64,
+        /// The greatest length of a row, or zero if all are short.
+        pub longest: u64,
+        /// The pairs that a cap keeps.
+        pub kept: u64,
+    }
+}
+
+impl Status {
+    const WORDS: usize = size_of::<Self>() / 8;
+}
+
+kernel_struct! {
+    /// `kernels/walk/outcome.cuh` reads it.
+    pub struct Outcome {
+        status: DevicePtr<Status>,
+        most_pairs: u64,
+    }
+}
+
+impl Outcome {
+    pub const NONE: Self = Self { status: DevicePtr::NULL, most_pairs: 0 };
+}
+
+kernel_struct! {
+    struct Masks {
+        /// Every task's first mask, then every task's second, and so on.
+        words: DevicePtr<u32>,
+        per_task: u32,
+    }
+}
+
+impl Masks {
+    const NONE: Self = Self { words: DevicePtr::NULL, per_task: 0 };
+
+    fn of(masks: &Tensor) -> Self {
+        Self { words: DevicePtr::of(masks), per_task: masks.shape()[0] as u32 }
+    }
+}
+
+kernel_struct! {
+    pub struct Count {
+        /// Where tasks are split these may be null, and the first starts as zeros.
+        of_queries: DevicePtr<u32>,
+        of_tasks: DevicePtr<u32>,
+        owners: DevicePtr<u32>,
+        status: DevicePtr<Status>,
+        masks: Masks,
+        most_pairs: u64,
+    }
+}
+
+sink!(Count, "count_neighbors" in "walk/count.cu", splits: true);
+
+kernel_struct! {
+    pub struct DeviceLists {
+        /// Null if the rows are the tasks.
+        row_splits: DevicePtr<u64>,
+        pub index: DevicePtr<u32>,
+        /// Null unless asked for.
+        distances: DevicePtr<u8>,
+        outcome: Outcome,
+        length: u64,
+        report: u32,
+        is_int64: bool,
+    }
+}
+
+kernel_struct! {
+    pub struct Fill {
+        lists: DeviceLists,
+        task_splits: DevicePtr<u64>,
+        masks: Masks,
+        /// For the sort, which finds a neighbour's point and index through its slot.
+        writes_slots: bool,
+    }
+}
+
+sink!(Fill, "fill_rows" in "walk/fill.cu", splits: true);
+
+/// The lengths of a walk's rows, before they are filled. It has splits by query, by task, or both.
+pub struct Counted {
+    pub row_splits: Option<Tensor>,
+    task_splits: Option<Tensor>,
+    /// Int32, without splits by query: the index of each task's query.
+    pub owners: Option<Tensor>,
+    /// With a cap, the splits of the rows that it leaves.
+    pub capped_splits: Option<Tensor>,
+    /// It starts with the [`Status`].
+    words: Tensor,
+    /// Masks of hits that the count saved, so that the fill need not test again.
+    masks: Option<Tensor>,
+    limit: PairLimit,
+}
+
+impl Counted {
+    pub fn outcome(&self) -> Outcome {
+        Outcome { status: DevicePtr::of(&self.words), most_pairs: self.limit.most }
+    }
+
+    /// For a kernel to find the row of each of the first `length` pairs.
+    pub fn rows(&self, length: usize) -> DeviceRows {
+        let splits = self.row_splits.as_ref().or(self.task_splits.as_ref());
+        splits.map_or(DeviceRows::counting(0), |splits| DeviceRows::split(splits, length))
+    }
+}
+
+impl<S: Source, P: Space> Walk<'_, S, P> {
+    /// It may give up, and leave short rows, once it is past the limit.
+    pub fn count_on_gpu(&self, counting: Counting, cap: Option<usize>) -> Result<Counted> {
+        let (device, queries) = (self.points().device, self.query_count());
+        let (stream, tasks) = (self.stream()?, self.tasks()?);
+        let mut scans = Scans::new(device, Status::WORDS, &[queries, queries, tasks.count])?;
+        let mut scan_if = |wanted: bool, rows| wanted.then(|| scans.next(rows)).transpose();
+        let by_query = scan_if(counting.by_query || !tasks.are_split, queries)?;
+        let (by_task, capped) =
+            (scan_if(tasks.are_split, tasks.count)?, scan_if(cap.is_some(), queries)?);
+        let owners =
+            by_query.is_none().then(|| empty(&[tasks.count], Kind::Int, device)).transpose()?;
+        let per_task = (self.spare_words() / tasks.count.max(1)).min(MAX_MASKS);
+        let masks = empty(&[per_task, tasks.count], Kind::Int, device)?;
+
+        let [of_queries, of_tasks] = [&by_query, &by_task]
+            .map(|it| it.as_ref().map_or(DevicePtr::NULL, |it| it.1.own_lengths()));
+        let may_miss_rows = self.source.is_untrusted() && self.queries.is_none();
+        if by_query.is_some() && (tasks.are_split || may_miss_rows) {
+            stream.zero(of_queries, queries)?;
+        }
+        let status = DevicePtr::<u64>::of(&scans.words);
+        let count = Count {
+            of_queries,
+            of_tasks,
+            owners: DevicePtr::of_optional(owners.as_ref()),
+            status: status.offset(0),
+            masks: Masks::of(&masks),
+            most_pairs: counting.limit.most,
+        };
+        self.launch(count, false, FULL_WARPS)?;
+
+        // Before the scan that overwrites the lengths.
+        if let (Some((_, scan, _)), Some(cap)) = (&capped, cap) {
+            scan.reporting(status.offset(4), DevicePtr::NULL)
+                .run(stream, of_queries, cap as u32)?;
+        }
+        if let Some((_, scan, _)) = &by_task {
+            scan.reporting(status, DevicePtr::NULL).run(stream, of_tasks, u32::MAX)?;
+        }
+        if let Some((_, scan, _)) = &by_query {
+            scan.reporting(status, status.offset(3)).run(stream, of_queries, u32::MAX)?;
+        }
+        let [row_splits, task_splits, capped_splits] =
+            [by_query, by_task, capped].map(|it| it.map(|it| it.0));
+        let (words, masks, limit) = (scans.words, Some(masks), counting.limit);
+        Ok(Counted { row_splits, task_splits, owners, capped_splits, words, masks, limit })
+    }
+
+    /// Waits for the device. A fault, or a count past the limit, is an error.
+    pub fn read_status(&self, counted: &Counted) -> Result<Status> {
+        let words = counted.words.f_narrow(0, 0, Status::WORDS as i64)?.f_to_device(Device::Cpu)?;
+        let [pairs, pairs_so_far, fault, longest, kept] = words.as_slice()?[0];
+        ensure!(fault != ROW_TOO_LONG, TOO_LONG);
+        if fault != 0 {
+            bail!(
+                self.space.describe_fault(fault).unwrap_or_else(|| S::describe_fault(fault).into())
+            );
+        }
+        counted.limit.check(u64::max(pairs, pairs_so_far))?;
+        Ok(Status { pairs, pairs_so_far, fault, longest, kept })
+    }
+
+    /// The first `length` pairs. If there are fewer, the rest of the tensors is not written. With
+    /// views, an int64 entry has the view's number above the index. `status` speeds a sort.
+    pub fn fill_on_gpu(
+        &self,
+        (counted, status): (&mut Counted, Option<Status>),
+        length: usize,
+        listing: Listing,
+    ) -> Result<Lists> {
+        let (lists, masks) = (Lists::new(self.points(), length, listing)?, counted.masks.take());
+        if length == 0 {
+            return Ok(lists);
+        }
+        let on_gpu = DeviceLists {
+            row_splits: DevicePtr::of_optional(counted.row_splits.as_ref()),
+            index: DevicePtr::of(&lists.index),
+            distances: DevicePtr::of_optional(listing.distances.map(|_| &lists.distances)),
+            outcome: counted.outcome(),
+            length: length as u64,
+            report: listing.distances.unwrap_or(Report::Measure) as u32,
+            is_int64: listing.index_kind == Kind::Int64,
+        };
+        // The masks serve only a walk with the count's own warps, and long rows make little use of them.
+        let usable =
+            masks.as_ref().filter(|_| length <= LONG_ROW * self.tasks().map_or(0, |it| it.count));
+        let fill = Fill {
+            lists: on_gpu,
+            task_splits: DevicePtr::of_optional(counted.task_splits.as_ref()),
+            masks: usable.map_or(Masks::NONE, Masks::of),
+            writes_slots: listing.order.is_some() && !P::OnGpu::HAS_VIEWS,
+        };
+        let with_distances = listing.distances.is_some() && listing.order.is_none();
+        self.launch(fill, with_distances, if usable.is_some() { FULL_WARPS } else { MANY_WARPS })?;
+        drop(masks);
+        if let Some(order) = listing.order {
+            let longest = status.map_or(0, |status| status.longest as usize);
+            self.sort((&lists, on_gpu), counted.rows(length), longest, order)?;
+        }
+        Ok(lists)
+    }
+
+    pub(in crate::walk) fn lists_on_gpu(
+        &self,
+        limit: PairLimit,
+        listing: Listing,
+    ) -> Result<(Tensor, Lists)> {
+        let mut counted = self.count_on_gpu(Counting { limit, by_query: true }, None)?;
+        let status = self.read_status(&counted)?;
+        let lists =
+            self.fill_on_gpu((&mut counted, Some(status)), status.pairs as usize, listing)?;
+        Ok((counted.row_splits.expect("the count was by query"), lists))
+    }
+
+    /// Returns whether there was a fault, if there can be one.
+    pub(in crate::walk) fn lengths_on_gpu(&self, lengths: &Tensor) -> Result<Option<Tensor>> {
+        let status = Scans::new(lengths.place(), Status::WORDS, &[])?.words;
+        let count = Count {
+            of_queries: DevicePtr::of(lengths),
+            of_tasks: DevicePtr::NULL,
+            owners: DevicePtr::NULL,
+            status: DevicePtr::of(&status),
+            masks: Masks::NONE,
+            most_pairs: u64::MAX,
+        };
+        if self.tasks()?.are_split {
+            self.stream()?.zero(count.of_queries, self.query_count())?;
+        }
+        self.launch(count, false, FULL_WARPS)?;
+        Ok(P::OnGpu::HAS_VIEWS
+            .then(|| anyhow::Ok(status.f_get(2)?.f_ne_tensor(&number(0)?)?))
+            .transpose()?)
+    }
+}

@@ -1,0 +1,280 @@
+//! The walk on a GPU. A program is the files of a source, a space and a sink.
+//!
+//! A lane takes a *task*, which is usually a query. A sink that [`Sink::SPLITS`] may get smaller ones,
+//! so that no lane holds up the device. If the queries are few, each takes one of several *parts* of
+//! every run. If they have views, each takes a *share* of them: a query has one share, and a fixed
+//! number of spare ones go to the queries in proportion to their further views.
+
+mod driver;
+mod scan;
+mod sinks;
+mod sort;
+
+use anyhow::Result;
+use tch::Tensor;
+
+use self::scan::Scans;
+use super::records::DeviceRecords;
+use super::{Exclude, Metric, Report, Source, Space, Walk};
+use crate::cuda::{CudaType, Declarations, DevicePtr, Grid, Kernel, Program, Stream};
+use crate::cuda::{kernel_struct, shared_constants};
+use crate::points::DeviceCloud;
+
+pub use driver::{Outcome, TOO_LONG};
+pub use scan::PROGRAM as SCAN_PROGRAM;
+
+/// Warps for each multiprocessor. Lanes test short runs alone, which wants the warps full; work that
+/// a warp does for one query at a time wants many of them.
+pub const FULL_WARPS: usize = 16;
+const MANY_WARPS: usize = 64;
+/// Runs are cut into parts for up to this many queries, among at least this many points.
+const FEW_QUERIES: usize = 512;
+const MANY_POINTS: usize = 1 << 15;
+
+shared_constants! {
+    const WALK_THREADS: u32 = 128;
+    const MIN_TASKS_PER_WARP: u32 = 4;
+    const METRIC_L1: u32 = Metric::L1 as u32;
+    const METRIC_L2: u32 = Metric::L2 as u32;
+    const METRIC_LINF: u32 = Metric::Linf as u32;
+    const REPORT_ROOT: u32 = Report::Root as u32;
+    const REPORT_SQUARE: u32 = Report::Square as u32;
+    const EXCLUDE_COINCIDENT: u32 = Exclude::Coincident as u32;
+    const EXCLUDE_SAME_INDEX: u32 = Exclude::SameIndex as u32;
+    const EXCLUDE_MIRRORS: u32 = Exclude::Mirrors as u32;
+    const EXCLUDE_LOWER_INDEX: u32 = Exclude::LowerIndex as u32;
+}
+
+/// `OPTION` is the sink's own.
+const SETTINGS: &[&str] = &["REAL_BITS", "METRIC", "BATCHED", "EXCLUDE", "SPLIT", "OPTION"];
+
+/// A kernel's argument, with the file of `kernels/` that reads it.
+pub trait Part: CudaType + Copy + 'static {
+    const FILE: &str;
+}
+
+pub trait SpaceOnGpu: Part {
+    const HAS_VIEWS: bool = false;
+    /// Whether it adds to the test. It then takes only L2.
+    const CONFIRMS: bool = true;
+    /// The variants that the tests compile.
+    const SAMPLES: &[&[u32]] =
+        &[&[32, METRIC_L2, 0, 0, 0, 0], &[64, METRIC_L1, 1, EXCLUDE_COINCIDENT, 1, 1]];
+}
+
+pub trait Sink: Part {
+    const KERNEL: &str;
+    /// Whether several tasks may share a query.
+    const SPLITS: bool;
+}
+
+/// Makes a struct the argument of a walk's kernel.
+macro_rules! sink {
+    ($sink:ty, $kernel:literal in $file:literal, splits: $splits:literal) => {
+        impl $crate::walk::cuda::Part for $sink {
+            const FILE: &str = $file;
+        }
+
+        impl $crate::walk::cuda::Sink for $sink {
+            const KERNEL: &str = $kernel;
+            const SPLITS: bool = $splits;
+        }
+    };
+}
+pub(crate) use sink;
+
+kernel_struct! {
+    struct DeviceWalk: constants {
+        records: DeviceRecords,
+        queries: DeviceCloud,
+        query_order: DevicePtr<u32>,
+        /// For each position, the views beyond their first that the queries before it have.
+        further_views: DevicePtr<u64>,
+        limit: f64,
+        certain: f64,
+        query_count: u32,
+        task_count: u32,
+        /// Fewer than a warp's lanes where that is needed to fill the device.
+        tasks_per_warp: u32,
+        parts: u32,
+        spare_shares: u32,
+        queries_are_points: bool,
+        excludes_own: bool,
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Launch<S, P, K> {
+    walk: DeviceWalk,
+    source: S,
+    space: P,
+    sink: K,
+}
+
+impl<S: Part, P: SpaceOnGpu, K: Sink> Launch<S, P, K> {
+    const KERNEL: Kernel<Self> = Kernel { name: K::KERNEL, argument: std::marker::PhantomData };
+    const PROGRAM: Program = Program {
+        files: &[S::FILE, P::FILE, K::FILE],
+        settings: SETTINGS,
+        samples: P::SAMPLES,
+        declares: &[Self::declare, |declarations| declarations.add(Self::KERNEL.prototype())],
+    };
+}
+
+impl<S: Part, P: SpaceOnGpu, K: Sink> CudaType for Launch<S, P, K> {
+    fn name() -> String {
+        "Launch".into()
+    }
+
+    fn declare(declarations: &mut Declarations) {
+        [DeviceWalk::declare, S::declare, P::declare, K::declare]
+            .iter()
+            .for_each(|it| it(declarations));
+        declarations.add(format!("using Source = {}; using Space = {};", S::name(), P::name()));
+        declarations.add(format!("constexpr bool HAS_VIEWS = {};", P::HAS_VIEWS));
+        declarations.add(format!("constexpr bool CONFIRMS = {};", P::CONFIRMS));
+        let fields = format!("DeviceWalk walk; Source source; Space space; {} sink;", K::name());
+        declarations.add(format!("struct Launch {{ {fields} }};"));
+    }
+}
+
+/// The program of one sink, for the tests to compile.
+pub fn program<S: Source, P: Space, K: Sink>() -> Program {
+    Launch::<S::OnGpu, P::OnGpu, K>::PROGRAM
+}
+
+/// Those of this module's sinks.
+pub fn programs<S: Source, P: Space>() -> Vec<Program> {
+    vec![
+        program::<S, P, sinks::QueryKeys>(),
+        program::<S, P, driver::Count>(),
+        program::<S, P, driver::Fill>(),
+        program::<S, P, sinks::Keep>(),
+        program::<S, P, sort::SortRows>(),
+        program::<S, P, sort::SortList>(),
+        program::<S, P, SumViews>(),
+    ]
+}
+
+kernel_struct! {
+    struct SumViews {
+        scan: scan::Scan,
+    }
+}
+
+sink!(SumViews, "sum_further_views" in "walk/views.cu", splits: false);
+
+/// How a sink that splits queries finds them split.
+#[derive(Clone, Copy)]
+struct Tasks {
+    count: usize,
+    parts: usize,
+    spare_shares: usize,
+    are_split: bool,
+}
+
+impl<S: Source, P: Space> Walk<'_, S, P> {
+    fn stream(&self) -> Result<Stream> {
+        Stream::current(self.points().device)
+    }
+
+    fn tasks(&self) -> Result<Tasks> {
+        let (queries, points) = (self.query_count(), self.points().count);
+        let has_views = P::OnGpu::HAS_VIEWS;
+        // Enough for each image of small systems to have its own, and for the faces of a large one.
+        let spare_shares =
+            if has_views { (16 * queries).clamp(1 << 14, 1 << 18).max(queries / 4) } else { 0 };
+        let wanted = self.stream()?.multiprocessors() * FULL_WARPS * MIN_TASKS_PER_WARP as usize;
+        let parts = match queries {
+            1..=FEW_QUERIES if points >= MANY_POINTS => (wanted / queries).clamp(1, points >> 10),
+            _ => 1,
+        };
+        let parts = if has_views { parts.min(64) } else { parts };
+        Ok(Tasks {
+            count: (queries + spare_shares) * parts,
+            parts,
+            spare_shares,
+            are_split: has_views || parts > 1,
+        })
+    }
+
+    fn further_views(&self) -> Result<&Tensor> {
+        if let Some(sums) = self.further_views.get() {
+            return Ok(sums);
+        }
+        let mut scans = Scans::new(self.points().device, 0, &[self.query_count()])?;
+        let (sums, scan, grid) = scans.next(self.query_count())?;
+        self.launch_in(SumViews { scan }, false, grid)?;
+        Ok(self.further_views.get_or_init(|| sums))
+    }
+
+    /// Walks with a sink. `warps` is how many each multiprocessor should get before a warp takes 32
+    /// tasks.
+    pub fn launch<K: Sink>(&self, sink: K, option: bool, warps: usize) -> Result<()> {
+        let tasks = Some(self.tasks()?).filter(|tasks| K::SPLITS && tasks.are_split);
+        let mut walk = self.on_gpu();
+        if let Some(Tasks { count, parts, spare_shares, .. }) = tasks {
+            (walk.task_count, walk.parts, walk.spare_shares) =
+                (count as u32, parts as u32, spare_shares as u32);
+            if P::OnGpu::HAS_VIEWS {
+                walk.further_views = DevicePtr::of(self.further_views()?);
+            }
+        }
+        let wanted_warps = (self.stream()?.multiprocessors() * warps) as u32;
+        walk.tasks_per_warp =
+            (1 << (walk.task_count / wanted_warps).max(1).ilog2()).clamp(MIN_TASKS_PER_WARP, 32);
+        let threads = 32 * walk.task_count.div_ceil(walk.tasks_per_warp) as usize;
+        self.run(walk, sink, [tasks.is_some(), option], Grid::covering(threads, WALK_THREADS))
+    }
+
+    /// For a kernel that reads the queries or the space, but takes no tasks.
+    fn launch_in<K: Sink>(&self, sink: K, option: bool, grid: Grid) -> Result<()> {
+        self.run(self.on_gpu(), sink, [false, option], grid)
+    }
+
+    fn run<K: Sink>(
+        &self,
+        walk: DeviceWalk,
+        sink: K,
+        [split, option]: [bool; 2],
+        grid: Grid,
+    ) -> Result<()> {
+        let points = self.points();
+        // One variant serves with and without `Own`.
+        let exclude = if walk.excludes_own { Exclude::Nothing } else { self.exclude };
+        let variant = [
+            points.real_bits(),
+            self.ball.metric as u32,
+            points.is_batched().into(),
+            exclude as u32,
+            split.into(),
+            option.into(),
+        ];
+        let launch = Launch {
+            walk,
+            source: self.source.on_gpu(self.ball),
+            space: self.space.on_gpu(),
+            sink,
+        };
+        self.stream()?.load(&program::<S, P, K>(), &variant)?.launch(Launch::KERNEL, grid, launch)
+    }
+
+    fn on_gpu(&self) -> DeviceWalk {
+        DeviceWalk {
+            records: self.records().on_gpu(),
+            queries: self.queries.unwrap_or(self.points()).on_gpu(),
+            query_order: DevicePtr::of_optional(self.query_order.as_ref()),
+            further_views: DevicePtr::NULL,
+            limit: self.ball.limit,
+            certain: self.space.certain(),
+            query_count: self.query_count() as u32,
+            task_count: self.query_count() as u32,
+            tasks_per_warp: 32,
+            parts: 1,
+            spare_shares: 0,
+            queries_are_points: self.queries.is_none(),
+            excludes_own: self.exclude == Exclude::Own,
+        }
+    }
+}

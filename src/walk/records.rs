@@ -1,0 +1,137 @@
+//! The points in the order of a table's buckets, so that a search reads them in long runs.
+//!
+//! A position in that order is a *slot*. Its record is x, y, z and the point's index, each as wide
+//! as a coordinate. With a batch, the slots' items follow the records, as int64.
+
+use anyhow::Result;
+use tch::{Device, Tensor};
+
+use crate::bucket_sort::cpu::{CHUNK, workers};
+use crate::cuda::{DevicePtr, Grid, Program, Stream};
+use crate::cuda::{kernel_struct, kernels, shared_constants};
+use crate::points::{Cloud, DeviceCloud, Real, is_finite, with_real};
+use crate::torch::TensorExt;
+
+shared_constants! {
+    /// Slots are tested in groups of up to this many, so as many spare ones follow the last.
+    pub const GROUP: u32 = 8;
+    const GATHER_THREADS: u32 = 256;
+}
+
+pub type Record<T> = [T; 4];
+
+#[inline(always)]
+pub fn point_of<T: Real>(record: &Record<T>) -> [T; 3] {
+    [record[0], record[1], record[2]]
+}
+
+#[inline(always)]
+pub fn index_of<T: Real>(record: &Record<T>) -> u32 {
+    record[3].bits() as u32
+}
+
+/// The start of an int32 tensor that is aligned to 16 bytes, as the records of a cloud.
+#[derive(Clone, Copy)]
+pub struct Records<'a> {
+    pub points: &'a Cloud,
+    pub words: &'a Tensor,
+}
+
+pub struct HostRecords<'a, T> {
+    /// With the spare ones.
+    pub records: &'a [Record<T>],
+    /// Empty without a batch.
+    pub items: &'a [i64],
+    pub count: usize,
+}
+
+kernel_struct! {
+    pub struct DeviceRecords: constants {
+        records: DevicePtr<u32>,
+        items: DevicePtr<i64>,
+        count: u32,
+    }
+}
+
+/// The words of the records, and of the items.
+fn sections(points: &Cloud) -> (usize, usize) {
+    let slots = points.count + GROUP as usize;
+    (slots * points.real_bits() as usize / 8, if points.is_batched() { 2 * slots } else { 0 })
+}
+
+/// How many int32 the records of a cloud take. It is even.
+pub fn words(points: &Cloud) -> usize {
+    let (records, items) = sections(points);
+    records + items
+}
+
+impl<'a> Records<'a> {
+    pub fn on_cpu<T: Real>(self) -> Result<HostRecords<'a, T>> {
+        let words: &[u32] = &self.words.as_slice()?[..words(self.points)];
+        let (records, items) = words.split_at(sections(self.points).0);
+        let records = bytemuck::cast_slice(records);
+        Ok(HostRecords { records, items: bytemuck::cast_slice(items), count: self.points.count })
+    }
+
+    pub fn on_gpu(self) -> DeviceRecords {
+        let records = DevicePtr::of(self.words);
+        let batched = self.points.is_batched();
+        let items = if batched { records.offset(sections(self.points).0) } else { DevicePtr::NULL };
+        DeviceRecords { records, items, count: self.points.count as u32 }
+    }
+}
+
+kernel_struct! {
+    struct Gather {
+        points: DeviceCloud,
+        ids: DevicePtr<u32>,
+        records: DeviceRecords,
+    }
+}
+
+kernels! {
+    gather_records(Gather);
+}
+
+pub static PROGRAM: Program = Program {
+    files: &["walk/gather.cu"],
+    settings: &["REAL_BITS"],
+    samples: &[&[32], &[64]],
+    declares: &[kernels],
+};
+
+/// Writes the point `ids[slot]` to each slot. A point that is not finite, or not in the cloud,
+/// becomes NaN on every axis, which is within no radius by any metric.
+pub fn gather(points: &Cloud, ids: &Tensor, words: &mut Tensor) -> Result<()> {
+    if points.device == Device::Cpu {
+        return with_real!(points, gather_on_cpu(points, ids.as_slice()?, words.as_mut_slice()?));
+    }
+    let kernels = Stream::current(points.device)?.load(&PROGRAM, &[points.real_bits()])?;
+    let records = Records { points, words }.on_gpu();
+    let arguments = Gather { points: points.on_gpu(), ids: DevicePtr::of(ids), records };
+    let grid = Grid::covering(points.count + GROUP as usize, GATHER_THREADS);
+    kernels.launch_early(gather_records, grid, arguments)
+}
+
+fn gather_on_cpu<T: Real>(points: &Cloud, ids: &[u32], all: &mut [u32]) -> Result<()> {
+    let (records, items) = all[..words(points)].split_at_mut(sections(points).0);
+    let records: &mut [Record<T>] = bytemuck::cast_slice_mut(records);
+    let items: &mut [i64] = bytemuck::cast_slice_mut(items);
+    let (cloud, count, workers) = (points.on_cpu::<T>()?, points.count, workers(points.count)?);
+    records[count..].fill([T::zero(); 4]);
+    workers.for_each(ids.chunks(CHUNK).zip(records.chunks_mut(CHUNK)), |(ids, records)| {
+        for (slot, (&id, record)) in ids.iter().zip(records).enumerate() {
+            cloud.prefetch(ids.get(slot + 24).map_or(0, |&id| id as usize));
+            let point = ((id as usize) < count).then(|| cloud.point(id as usize));
+            let [x, y, z] = point.filter(|&point| is_finite(point)).unwrap_or([T::nan(); 3]);
+            *record = [x, y, z, T::with_bits(id.into())];
+        }
+    });
+    if points.is_batched() {
+        items[count..].fill(0);
+        workers.for_each(ids.chunks(CHUNK).zip(items.chunks_mut(CHUNK)), |(ids, items)| {
+            ids.iter().zip(items).for_each(|(&id, item)| *item = cloud.item(id as usize));
+        });
+    }
+    Ok(())
+}
