@@ -39,6 +39,13 @@ def jobs(points, batch):
         *sh.voxelize(points, [0.2, 0.3, 0.4], batch, points, "max"),
         *sh.neighbor_list(points, 0.2, cell, [True, False, True]),
         *sh.neighbor_list(points, 0.2, cell, half=True, max_pairs=500),
+        *sh.neighbor_list(points, 0.2, cell, queries=points[:20], sort="distance"),
+        *sh.neighbor_list(points, 0.2, sort="index", types=batch, type_cutoffs=cell + 0.1),
+        *sh.neighbor_matrix(points, 0.2, 4, cell, batch=batch),
+        sh.radius_count(points, 0.2, points[:20], metric="L1"),
+        sh.radius_count(points, 0.2, batch=batch, cell=cell),
+        sh.dbscan(points, 0.12, 3),
+        sh.dbscan(points, 0.12, 2, batch, cell, [True, False, True]),
         torch_cluster.radius_graph(points, 0.2, batch),
         pytorch3d.ball_query(points[None], points[None], K=3).idx,
     ]

@@ -10,9 +10,12 @@ from spatial_hash import (
     HashGrid,
     HashMap,
     HashSet,
+    dbscan,
     edge_index,
     gather,
     neighbor_list,
+    neighbor_matrix,
+    radius_count,
     radius_knn,
     radius_search,
     voxelize,
@@ -33,6 +36,9 @@ def test_one_flag_of_any_kind_is_pbc(device, flag):
     cell = 4 * torch.eye(3, device=device)
     for pbc in (flag, [flag] * 3, np.array([flag] * 3)):
         assert neighbor_list(atoms, 1.0, cell, pbc).count == (2 if flag else 0)
+        assert neighbor_matrix(atoms, 1.0, 1, cell, pbc).counts.tolist() == [int(flag)] * 2
+        assert radius_count(atoms, 1.0, cell=cell, pbc=pbc).tolist() == [2 if flag else 1] * 2
+        assert dbscan(atoms, 1.0, cell=cell, pbc=pbc).tolist() == [0, 0 if flag else 1]
 
 
 def test_no_device_is_torchs_default_device(device, tmp_path):
@@ -79,6 +85,9 @@ def searched_grid(points, length):
 
 WITH_A_LENGTH = {
     "neighbor_list": neighbor_list,
+    "neighbor_matrix": lambda points, length: neighbor_matrix(points, length, 4),
+    "radius_count": radius_count,
+    "dbscan": dbscan,
     "radius_search": radius_search,
     "radius_knn": lambda points, length: radius_knn(points, length, 4),
     "HashGrid": searched_grid,
@@ -114,7 +123,13 @@ def good_calls(device):
     rows = {"points_row_splits": splits, "queries_row_splits": splits}
     built = open3d.build_spatial_hash_table(x, 0.5, splits, 0.5)._asdict()
     layout = {"capacity": 4, "key_dtype": torch.int32, "key_shape": 3, "device": device}
+    box, probes = {"cell": cell, "pbc": True, "batch": batch}, {"queries": x, "query_batch": batch}
     return [
+        (radius_count, {"points": x, "radius": 0.5, "metric": "L2", **box, **probes}),
+        (dbscan, {"points": x, "radius": 0.5, "min_points": 2, **box}),
+        (neighbor_matrix, {"positions": x, "cutoff": 0.5, "k": 2, **box, **probes}),
+        (neighbor_list, {"positions": x, "cutoff": 0.5, "sort": "i", **box, **probes}),
+        (neighbor_list, {"positions": x, "cutoff": 0.5, "types": batch, "type_cutoffs": cell}),
         (radius_search, {"points": x, "batch": batch, "index_dtype": torch.int32, **search}),
         (radius_knn, {"points": x, "batch": batch, "k": 2, "keep": "first", **search}),
         (edge_index, {"neighbors": radius_search(x, 0.5)}),
@@ -154,7 +169,7 @@ def test_every_argument_of_a_wrong_type_is_named(device):
                 wrongs += [good.cpu().numpy(), good.tolist()]
             elif isinstance(good, list):
                 wrongs += [[each.cpu().numpy() for each in good]]
-            elif name in ("k", "K", "max_pairs", "capacity", "max_num_neighbors"):
+            elif name in ("k", "K", "max_pairs", "capacity", "max_num_neighbors", "min_points"):
                 wrongs += [20.5, "2"]
             for wrong in wrongs:
                 try:

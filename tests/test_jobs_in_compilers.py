@@ -1,9 +1,17 @@
-"""voxelize, neighbor_list and the drop-ins, in TorchScript and under torch.compile."""
+"""Voxels, periodic boxes, counts, clusters and the drop-ins, in torch's compilers."""
 
 import pytest
 import torch
 
-from spatial_hash import neighbor_list, radius_knn, radius_search, voxelize
+from spatial_hash import (
+    dbscan,
+    neighbor_list,
+    neighbor_matrix,
+    radius_count,
+    radius_knn,
+    radius_search,
+    voxelize,
+)
 from spatial_hash.compat.open3d import FixedRadiusSearch
 from spatial_hash.compat.pytorch3d import ball_query
 from spatial_hash.compat.torch_cluster import radius, radius_graph
@@ -30,6 +38,30 @@ class Periodic(torch.nn.Module):
         return [ragged.vectors, fixed.vectors, ragged.i, ragged.shifts, fixed.j, slab.count]
 
 
+class RowsAndClusters(torch.nn.Module):
+    def forward(self, points, batch):
+        cells = points[:6].view(2, 3, 3) * 0.2 + torch.eye(3, device=points.device)
+        queries, flags = points[::2] * 0.9, points[:2] > 0.3
+        matrix = neighbor_matrix(points, 0.3, 5, cells, flags, batch, queries, batch[::2])
+        probed = neighbor_list(points, 0.3, cells[0], queries=queries, sort="distance")
+        table = torch.eye(2, device=points.device) + 0.2
+        typed = neighbor_list(points, 0.3, sort="index", types=batch, type_cutoffs=table)
+        return [
+            matrix.vectors,
+            probed.vectors,
+            matrix.index,
+            matrix.shifts,
+            matrix.counts,
+            matrix.truncated,
+            neighbor_matrix(points, 0.3, 5).index,
+            typed.j,
+            radius_count(points, 0.3, queries, metric="L1"),
+            radius_count(points, 0.3, None, batch, cell=cells, pbc=[True, False, True]),
+            dbscan(points, 0.15),
+            dbscan(points, 0.2, 3, batch, cells, (True, True, False)),
+        ]
+
+
 class DropIns(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -52,7 +84,7 @@ class DropIns(torch.nn.Module):
         ]
 
 
-JOBS = [Voxelize, Periodic, DropIns]
+JOBS = [Voxelize, Periodic, RowsAndClusters, DropIns]
 
 
 def inputs(device, count=100):
@@ -90,7 +122,7 @@ def test_saved_scripts_run_in_a_new_process(device, tmp_path):
         import os, sys, torch, spatial_hash
         os.chdir(sys.argv[1])
         given = torch.load("inputs.pt")
-        torch.save([torch.jit.load(f"{n}.pt")(*given) for n in range(3)], "results.pt")"""
+        torch.save([torch.jit.load(f"{n}.pt")(*given) for n in range(4)], "results.pt")"""
     run_python("-c", program, tmp_path)
     torch.testing.assert_close(torch.load(tmp_path / "results.pt"), [job()(*given) for job in JOBS])
 
@@ -102,6 +134,14 @@ def test_compiles_once_for_any_number_of_points(device, job):
     with torch._dynamo.config.patch(error_on_recompile=True):
         for count in (100, 77):
             assert_agrees(compiled, job, inputs(device, count))
+
+
+def test_export_for_any_number_of_points(device):
+    count = 2 * torch.export.Dim("half_count", min=4, max=1000)
+    exported = torch.export.export(
+        RowsAndClusters(), inputs(device), dynamic_shapes=[{0: count}] * 2
+    )
+    assert_agrees(exported.module(), RowsAndClusters, inputs(device, 60))
 
 
 def test_inductor(device):
@@ -117,6 +157,7 @@ def test_inductor(device):
 def test_opcheck(device):
     points, batch = (tensor.detach() for tensor in inputs(device, 30))
     cell = torch.eye(3, device=device)
+    box = cell, [1], None, batch
     for operator, arguments in [
         (ops._voxelize, (points, [0.3], batch)),
         (ops._voxelize, (points, [0.3], None)),
@@ -124,6 +165,12 @@ def test_opcheck(device):
         (ops._voxelize_features, (points, batch.int(), 2, "min")),
         (ops._neighbor_list, (points, 0.4, cell, [1], None, batch, False, None)),
         (ops._neighbor_list, (points.half(), 0.4, None, [1], None, None, True, 50)),
+        (ops._neighbor_list_v2, (points, 0.4, *box, True, 50, None, None, "i", batch, cell)),
+        (ops._neighbor_matrix, (points.half(), 0.4, 3, *box, None, None)),
+        (ops._radius_count, (points, 0.4, points[:7], None, None, "L2", True, False, *box[:3])),
+        (ops._radius_count, (points, 0.4, None, batch, None, "L1", True, True, None, [1], None)),
+        (ops._dbscan, (points, 0.2, 2, batch, *box[:3])),
+        (ops._dbscan, (points.double(), 0.2, 1, None, None, [1], None)),
         (ops._first_within, (points, None, 0.4, False, 5, batch, None, True)),
     ]:
         torch.library.opcheck(operator.default, arguments)
@@ -140,6 +187,7 @@ class Energy(torch.nn.Module):
 
 DIFFERENTIABLE = {
     "neighbor_list": lambda x: neighbor_list(x, 1.0, 4 * torch.eye(3, device=x.device)).vectors,
+    "neighbor_matrix": lambda x: neighbor_matrix(x, 1.0, 2).vectors,
     "radius_search": lambda x: radius_search(x, 1.0, return_distances=True).distances,
     "radius_knn": lambda x: radius_knn(x, 1.0, 2).distances,
     "voxelize": lambda x: voxelize(x, 1.0, None, x).features,
@@ -183,9 +231,10 @@ def test_masked_padding_leaves_the_stress_finite(device):
     [
         lambda points: radius_knn(points, 2.0, 3).distances,
         lambda points: neighbor_list(points, 0.5, max_pairs=200).vectors,
+        lambda points: neighbor_matrix(points, 0.5, 3, queries=points[:4] / 2).vectors,
         lambda points: ball_query(points[None], points[None], K=3, radius=0.5).dists,
     ],
-    ids=["radius_knn", "neighbor_list", "ball_query"],
+    ids=["radius_knn", "neighbor_list", "neighbor_matrix", "ball_query"],
 )
 def test_gradients_pass_through_vmap(device, job):
     clouds = torch.rand(2, 12, 3, device=device, requires_grad=True)

@@ -127,6 +127,9 @@ def jobs():
         [
             lambda: spatial_hash.voxelize(points, 0.01, features=points),
             lambda: spatial_hash.neighbor_list(points, 0.015, torch.eye(3)),
+            lambda: spatial_hash.neighbor_matrix(points[::4], 0.015, 2, torch.eye(3)),
+            lambda: [spatial_hash.radius_count(points, 0.015)],
+            lambda: [spatial_hash.dbscan(points, 0.015, 3)],
             lambda: torch_cluster.radius_graph(points, 0.02),
             lambda: torch_cluster.radius(crowd, crowd[:2], 1.0, max_num_neighbors=COUNT),
         ]
@@ -176,6 +179,20 @@ def test_the_error_has_torchs_type():
         resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        spatial_hash.radius_search,
+        spatial_hash.neighbor_list,
+        partial(torch_cluster.radius_graph, max_num_neighbors=None),
+    ],
+    ids=["radius_search", "neighbor_list", "radius_graph"],
+)
+def test_the_cpu_refuses_far_too_many_pairs_without_counting_them(call):
+    with pytest.raises(torch.OutOfMemoryError, match="by a sample of the queries"):
+        call(torch.zeros(10**6, 3), 1.0)
+
+
 def in_a_container():
     """The mock's files leave 100 MB, half of which is cached files."""
     spot = torch.zeros(4000, 3)
@@ -184,6 +201,7 @@ def in_a_container():
         lambda: spatial_hash.radius_search(spot, 1.0, return_distances=True),
         lambda: spatial_hash.radius_knn(spot, 1.0, 4000),
         lambda: spatial_hash.neighbor_list(spot, 1.0),
+        lambda: spatial_hash.neighbor_matrix(spot, 1.0, 4000),
         lambda: torch_cluster.radius_graph(spot, 1.0, max_num_neighbors=4000),
         lambda: spatial_hash.HashSet(10**7, torch.int32, 3),
     ]:

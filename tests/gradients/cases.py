@@ -8,6 +8,7 @@ from spatial_hash import (
     gather,
     gather_sum,
     neighbor_list,
+    neighbor_matrix,
     radius_knn,
     radius_search,
     scatter,
@@ -58,6 +59,18 @@ def cells(x: torch.Tensor, y: torch.Tensor):
     return neighbor_list(x, 0.6, cell, batch=batch, half=True, max_pairs=25).vectors
 
 
+def probes(x: torch.Tensor, y: torch.Tensor):
+    cell = 0.1 * x[:3] + torch.eye(3, device=y.device)
+    return neighbor_list(x, 0.6, cell, queries=y, sort="distance").vectors
+
+
+def matrices(x: torch.Tensor, y: torch.Tensor):
+    cell = 0.1 * torch.stack([y, -y]) + torch.eye(3, device=y.device)
+    batch = torch.arange(9, device=x.device) % 2
+    of_queries = neighbor_matrix(x, 0.6, 4, cell, True, batch, y, batch[1:4])
+    return torch.cat([neighbor_matrix(x, 0.45, 4, cell[0]).vectors, of_queries.vectors])
+
+
 def voxels(x: torch.Tensor, y: torch.Tensor):
     return torch.cat([voxelize(x, 0.6, None, x @ y, how).features for how in ["mean", "first"]])
 
@@ -81,8 +94,8 @@ def summed_by_splits(x: torch.Tensor, y: torch.Tensor):
 
 
 # These never wait for the device, and their shapes are fixed.
-FIXED = [knn, few_queries, ball, cells, gathered, scattered, summed, summed_by_splits]
-CASES = [search, grid, vectors, voxels, *FIXED]
+FIXED = [knn, few_queries, ball, cells, matrices, gathered, scattered, summed, summed_by_splits]
+CASES = [search, grid, vectors, probes, voxels, *FIXED]
 
 each_case = pytest.mark.parametrize("case", CASES)
 

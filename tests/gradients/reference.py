@@ -2,7 +2,7 @@
 
 import torch
 
-from spatial_hash import NearestNeighbors
+from spatial_hash import NearestNeighbors, NeighborMatrix
 
 
 def lengths(offsets, metric="L2", squared=False):
@@ -25,12 +25,16 @@ def distances(result, points, queries, metric="L2", squared=False):
     return lengths(points[index] - queries[rows], metric, squared)
 
 
-def vectors(pairs, positions, cell, batch=None):
-    kept = pairs.i.cpu() >= 0
-    i, j, shifts = (each.cpu()[kept] for each in pairs[:3])
-    found = positions[j] - positions[i]
+def vectors(pairs, positions, cell, batch=None, queries=None):
+    if isinstance(pairs, NeighborMatrix):
+        i, j = torch.arange(len(pairs.index))[:, None].expand_as(pairs.index), pairs.index.long()
+    else:
+        i, j = pairs[:2]
+    kept = j.cpu() >= 0
+    i, j, shifts = (each.cpu()[kept] for each in (i, j, pairs.shifts))
+    found = positions[j] - (positions if queries is None else queries)[i]
     if cell is not None:
-        cells = cell if batch is None or cell.dim() == 2 else cell[batch.cpu()[i]]
+        cells = cell if batch is None or cell.dim() == 2 else cell[batch.cpu()[j]]
         found = found + (shifts.unsqueeze(-1) * cells).sum(-2)
     return found.new_zeros(pairs.vectors.shape).index_put((kept,), found)
 

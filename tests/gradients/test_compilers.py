@@ -13,6 +13,7 @@ from spatial_hash import (
     gather_sum,
     group_indices,
     neighbor_list,
+    neighbor_matrix,
     radius_knn,
     radius_search,
     scatter,
@@ -102,6 +103,7 @@ class Indices(torch.nn.Module):
             edge_index(radius_search(points, 0.2)),
             edge_index(nearest),
             edge_index(neighbor_list(points, 0.2, max_pairs=2000)),
+            edge_index(neighbor_matrix(points, 0.2, 4)),
             edge_index(self.search(points, points, 0.2, None, None)),
             group_indices(nearest.index[:, 1], points.shape[0], 2),
         ]
@@ -138,6 +140,7 @@ def operator_calls(device):
     batch, shifts = torch.arange(9, device=device) % 2, torch.ones_like(flat).int().repeat(3, 1).T
     sources = ops._scatter(floats(5, 4, 3), index, 9, "max")[1]
     options = None, None, "L2", True, False
+    box, queries = (cell.requires_grad_(), [1], None, batch), (floats(4, 3), batch[:4])
     return {
         "_gather": (points, index, 0.5, True),
         "_scatter": (floats(5, 4, 3), index, 9, "max"),
@@ -153,7 +156,8 @@ def operator_calls(device):
         "_cell_backward": (floats(20, 3), flat.abs(), shifts, batch, 2),
         "_radius_search_v2": (points, 0.5, None, *options, True, False, "index", torch.int32),
         "_radius_knn_v2": (points, 9.0, 2, floats(4, 3), *options, "nearest", False),
-        "_neighbor_list_v2": (points, 0.6, cell.requires_grad_(), [1], None, batch, False, None),
+        "_neighbor_list_v2": (points, 0.6, *box, False, None, *queries, "index", None, None),
+        "_neighbor_matrix": (points, 0.6, 3, *box, *queries),
     }
 
 
@@ -161,7 +165,7 @@ def operator_calls(device):
 def test_opcheck(device, name):
     checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
     # The last check adds all results to the first in place, which fails if that is an index.
-    checks += [] if name.endswith("_v2") else ["test_aot_dispatch_dynamic"]
+    checks += [] if name.endswith(("_v2", "_matrix")) else ["test_aot_dispatch_dynamic"]
     operator = getattr(ops, name).default
     torch.library.opcheck(operator, operator_calls(device)[name], test_utils=checks)
 
@@ -178,6 +182,8 @@ def test_a_training_step_replays_in_a_cuda_graph(cuda, algorithms):
             scatter(points.float(), farthest, 3000, "mean"),
             radius_knn(points, 0.1, 4, points[:5] + 0.01).distances.clamp(max=1),
             neighbor_list(points, 0.1, cell, max_pairs=50_000).vectors,
+            neighbor_list(points, 0.1, cell, max_pairs=900, queries=points[:50] / 2).vectors,
+            neighbor_matrix(points, 0.1, 8, cell, queries=points[:50] / 2).vectors,
         ]
         loss = sum(result.sin().sum() for result in results)
         return [*results, *torch.autograd.grad(loss, [points, features, cell])]

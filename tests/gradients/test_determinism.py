@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from spatial_hash import gather, neighbor_list, radius_knn, radius_search, voxelize
+from spatial_hash import gather, neighbor_list, neighbor_matrix, radius_knn, radius_search, voxelize
 from support import deterministic, threads
 
 
@@ -23,6 +23,9 @@ RESULTS = {
     "knn": lambda points, _: radius_knn(points, 0.05, 8, points[::2] + 0.01).distances,
     "vectors": lambda points, cell: neighbor_list(points, 0.05, cell).vectors,
     "cells": vectors_in_three_cells,
+    "matrix": lambda points, cell: (
+        neighbor_matrix(points, 0.05, 8, cell, queries=points[::2] + 0.01).vectors
+    ),
     "voxels": lambda points, _: voxelize(points, 0.1, features=points).features,
     "gather": lambda points, _: gather(points, index_of(points).repeat(1, 4)),
 }

@@ -1,13 +1,14 @@
-"""The backward pass of a neighbour list's vectors, at sizes of several tiles."""
+"""The backward pass of the vectors of a neighbour list or matrix, at sizes of several tiles."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 
 from gradients import reference
 from gradients.reference import assert_gradients_match, twin
-from spatial_hash import neighbor_list
+from spatial_hash import neighbor_list, neighbor_matrix
 from support import assert_identical
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -23,16 +24,21 @@ def cells(shape, dims, dtype, device):
 
 
 def check(positions, cutoff, cell, batch=None, spoil=None, **options):
-    without_gradient = neighbor_list(positions, cutoff, cell, batch=batch, **options)
-    leaves = [it.requires_grad_() for it in (positions, cell) if it is not None]
-    pairs = neighbor_list(positions, cutoff, cell, batch=batch, **options)
+    """Of a matrix if the options have a `k`."""
+    given = {"positions": positions, "cell": cell, "queries": options.pop("queries", None)}
+    call = neighbor_matrix if "k" in options else neighbor_list
+    call = partial(call, cutoff=cutoff, batch=batch, **given, **options)
+    without_gradient = call()
+    leaves = [it.requires_grad_() for it in given.values() if it is not None]
+    pairs = call()
     assert_identical(pairs, without_gradient)
-    twins = [twin(it) for it in leaves]
-    expected = reference.vectors(pairs, twins[0], None if cell is None else twins[1], batch)
+    twins = {name: None if it is None else twin(it) for name, it in given.items()}
+    expected = reference.vectors(pairs, batch=batch, **twins)
+    twins = [it for it in twins.values() if it is not None]
     upstream = torch.randn(expected.shape)
     if spoil is not None:
         spoil(upstream, pairs.shifts.cpu())
-    upstream[pairs.i.cpu() < 0] = math.nan
+    upstream[pairs[0].cpu() < 0] = math.nan
     assert_gradients_match(pairs.vectors, leaves, expected, twins, upstream)
 
 
@@ -119,3 +125,46 @@ def test_an_infinite_upstream_gradient_reaches_the_cell(device, algorithms, dtyp
 @pytest.mark.parametrize("count", [0, 1])
 def test_no_pairs(device, algorithms, count):
     check(atoms(count, 3, torch.float32, device), 0.1, cells([], 3, torch.float32, device))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"sort": "distance", "max_pairs": 9001}, {"k": 1}, {"k": 33}], ids=str
+)
+@pytest.mark.parametrize(("dims", "dtype"), [(2, torch.float64), (3, torch.float32)], ids=str)
+def test_queries(device, algorithms, dims, dtype, options):
+    for count, items, cell_shape in [(700, None, []), (4, 3, [3]), (2000, 3, [3]), (50, 2, None)]:
+        positions, queries = (atoms(n, dims, dtype, device) for n in (900, count))
+        positions[::50, 0], queries[1::50, 1] = math.nan, math.inf
+        batch, query_batch = (items and torch.randint(items, [n]).to(device) for n in (900, count))
+        cell = None if cell_shape is None else cells(cell_shape, dims, dtype, device)
+        check(positions, 0.2, cell, batch, queries=queries, query_batch=query_batch, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
+def test_a_matrix_and_sorted_lists_with_types(device, algorithms, dtype):
+    batch, table = torch.randint(2, [900], device=device), torch.eye(2, device=device) + 0.15
+    types = {"types": torch.randint(2, [900], device=device), "type_cutoffs": table}
+    for options in [{"k": 12}, {"sort": "index", "half": True, **types}, {"sort": "i", **types}]:
+        check(atoms(900, 3, dtype, device), 0.2, cells([2], 3, dtype, device), batch, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"k": 2}], ids=["list", "matrix"])
+@pytest.mark.parametrize(("count", "query_count"), [(0, 3), (3, 0)])
+def test_no_atoms_or_no_queries(device, count, query_count, options):
+    positions, queries = (atoms(n, 3, torch.float32, device) for n in (count, query_count))
+    check(positions, 0.5, cells([], 3, torch.float32, device), queries=queries, **options)
+
+
+@pytest.mark.parametrize(
+    "call", [neighbor_list, partial(neighbor_matrix, k=9)], ids=["list", "matrix"]
+)
+def test_each_input_alone_and_positions_as_their_own_queries(device, call):
+    given = {name: atoms(30, 3, torch.float64, device) for name in ("positions", "queries")}
+    given["cell"] = cells([], 3, torch.float64, device)
+    for names in [["positions"], ["queries"], ["cell"], ["positions", "queries"]]:
+
+        def vectors(tensor, names=names):
+            return call(cutoff=0.4, **{**given, **dict.fromkeys(names, tensor)}).vectors
+
+        leaf = given[names[0]].clone().requires_grad_()
+        assert torch.autograd.gradcheck(vectors, leaf, fast_mode=True, nondet_tol=1e-12)

@@ -72,6 +72,28 @@ def test_rebuilds_with_other_points_and_searches_any_radius(device, dims):
             assert_same(grid.knn(radius, 4, exclude_self=True), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("batch_dtype", [torch.int32, torch.uint8], ids=str)
+def test_queries_in_a_grid_whose_points_or_batch_need_converting(device, dtype, batch_dtype):
+    points, queries = (torch.rand(3, n, device=device).to(dtype).T for n in (600, 50))
+    batch, query_batch = (torch.randint(3, (n,)).to(device, batch_dtype) for n in (600, 50))
+    points[3, 1] = math.nan
+    grid, options = HashGrid(), {"queries": queries.requires_grad_(), "query_batch": query_batch}
+    grid.build(points.requires_grad_(), 0.2, batch)
+    # The last two radii sort the points again.
+    for radius in (0.2, 0.3, 0.05, 0.6):
+        for sort in ("index", "distance"):
+            found = grid.search(radius, return_distances=True, sort=sort, **options)
+            assert_same(found, brute_force(points, radius, batch=batch, sort=sort, **options))
+        nearest = (
+            grid.knn(radius, 40, **options),
+            radius_knn(points, radius, 40, batch=batch, **options),
+        )
+        assert_same(*nearest)
+        losses = [each.distances.clamp(max=9).sum() for each in nearest]
+        torch.testing.assert_close(*(torch.autograd.grad(it, [points, queries]) for it in losses))
+
+
 def test_build_takes_a_snapshot_and_a_failed_one_changes_nothing(device):
     points, batch = torch.rand(200, 3, device=device), torch.randint(2, (200,), device=device)
     expected = brute_force(points, 0.2, batch=batch), brute_force(points, 0.9, batch=batch)
