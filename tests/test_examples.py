@@ -179,6 +179,21 @@ def test_normals(run, example, device):
     assert is_sound.all() and (normals * sphere).sum(dim=1).abs().min() > 0.99
 
 
+def test_clusters(run, example, device, tmp_path):
+    assert number(run("clusters", "--beams", 16), "# clusters") > 10
+    # Three balls float over a hillside.
+    hill = torch.rand(20_000, 3) * 20
+    hill[:, 2] = 0.15 * hill[:, 0]
+    ball = torch.nn.functional.normalize(torch.randn(1000, 3), dim=1)
+    points = torch.cat([hill, *[ball + torch.tensor([x, 10, 2 + 0.15 * x]) for x in (4, 10, 16)]])
+    is_ground = example("clusters").find_ground(points.to(device), 0.25)
+    assert is_ground[:20_000].all() and not is_ground[20_000:].any()
+    for count, clusters in [(len(points), 3), (0, 0)]:
+        np.save(tmp_path / "cloud.npy", points[:count].numpy())
+        output = run("clusters", tmp_path / "cloud.npy", "--voxel-size", 0.25)
+        assert f"ground, {clusters} clusters, 0 left as noise" in output
+
+
 def test_sparse_convolution_learns(run):
     assert number(run("sparse_conv", "--beams", 6, "--steps", 25), "#% labelled") > 70
 
