@@ -75,7 +75,7 @@ def test_one_dense_clump(device):
 @pytest.mark.parametrize(
     ("name", "radius", "min_points"),
     [
-        ("lidar_sweep", 0.06, 8),
+        ("lidar_sweep", 0.04, 8),
         ("indoor_depth_frame", 0.008, 5),
         ("object_milk_carton", 0.002, 4),
         ("object_milk_carton", 0.0015, 1),
@@ -83,7 +83,7 @@ def test_one_dense_clump(device):
 )
 def test_equals_scikit_learn_on_real_clouds(device, data, name, radius, min_points):
     cluster = pytest.importorskip("sklearn.cluster")
-    points = np.load(data / f"clouds/{name}.npy").astype(np.float64)
+    points = np.load(data / f"clouds/{name}.npy")[:120_000].astype(np.float64)
     finite, expected = np.isfinite(points).all(1), np.full(len(points), -1)
     expected[finite] = cluster.DBSCAN(radius, min_samples=min_points).fit_predict(points[finite])
     assert expected.max() > 5

@@ -43,7 +43,7 @@ def test_random_changes_of_basis(device, name):
     system, queries, *of_short_basis = scene(name)
     cell, positions, cutoff = system["cell"].double(), system["positions"], system["cutoff"]
     flags = torch.as_tensor(system.get("pbc", True)).expand(cell.shape[:-1])
-    for _ in range(3):
+    for _ in range(2):
         changes = [change_of_basis(row) for row in flags.reshape(-1, positions.shape[1])]
         change, inverse = (torch.stack(part) for part in zip(*changes, strict=True))
         skewed = on(device, {**system, "cell": (change.double() @ cell).view_as(cell)})

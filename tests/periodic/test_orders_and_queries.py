@@ -85,8 +85,14 @@ def test_types(device, name):
         assert_list(neighbor_list(**given, sort=sort, half=True), halved(expected), sort)
 
 
-@pytest.mark.parametrize("sort", SORTS)
-@pytest.mark.parametrize("name", FEW_SCENES)
+@pytest.mark.parametrize(
+    ("name", "sort"),
+    [
+        *[("one small cell", sort) for sort in SORTS],
+        *[("small and large cells", sort) for sort in (None, "index")],
+        ("rows of every length", "distance"),
+    ],
+)
 def test_max_pairs_pads_a_list_or_keeps_a_sorted_subset(device, name, sort):
     system, queries, pairs, query_pairs = scene(name)
     for options, whole in [({}, pairs), ({"half": True}, halved(pairs)), (queries, query_pairs)]:

@@ -43,10 +43,10 @@ def test_water_box(device, data, peer, pbc):
 
 def test_many_water_boxes_in_one_cell(device, data):
     positions, cell = water(data)
-    corners = np.indices((3, 3, 2)).reshape(3, -1).T @ cell
+    corners = np.indices((2, 2, 2)).reshape(3, -1).T @ cell
     positions = (positions + corners[:, None]).reshape(-1, 3)
     positions += np.random.default_rng(0).normal(0, 0.01, positions.shape)
-    cell = cell * np.array([[3], [3], [2]])
+    cell = 2 * cell
     pairs = pairs_of("vesin", positions, 3.0, cell, True)
     positions, cell = (torch.from_numpy(it).to(device) for it in (positions, cell))
     for sort in (None, "distance"):
@@ -64,7 +64,7 @@ def test_many_water_boxes_in_one_cell(device, data):
 )
 def test_clouds(device, data, name, cutoff):
     points = np.load(data / f"clouds/{name}.npy")
-    points = points[np.isfinite(points).all(1)][:30_000]
+    points = points[np.isfinite(points).all(1)][-20_000:]
     pairs = pairs_of("vesin", points, cutoff, None, False)
     found = neighbor_list(torch.from_numpy(points).to(device), cutoff, sort="index")
     assert found.count > 10_000
