@@ -18,30 +18,43 @@ DEVICE Vector offset(const Basis& basis, Array<T, 3> shift) {
 
 DEVICE bool is_positive(Shift shift) { return shift[0] != 0 ? shift[0] > 0 : shift[1] != 0 ? shift[1] > 0 : shift[2] > 0; }
 
-// In wide loads, since each lane reads another cache line. Three leave out `images` and what follows.
-template <u32 QUARTERS = 3>
+// Loading an atom is what a pair costs most, since each lane reads another cache line. So this takes
+// it 16 bytes at a time, and only as far as is needed: it leaves out `home` and `images`.
 DEVICE Atom load_atom(const Atom* from) {
   union {
     uint4 quarters[4];
     Atom atom;
   } copy = {};
-#pragma unroll
-  for (u32 k = 0; k < QUARTERS; ++k) copy.quarters[k] = __ldg((const uint4*)from + k);
+  copy.quarters[0] = __ldg((const uint4*)from), copy.quarters[1] = __ldg((const uint4*)from + 1);
+  if (copy.atom.is_wrapped) copy.quarters[2] = __ldg((const uint4*)from + 2);
   return copy.atom;
 }
 
-DEVICE u32 image_count(const Atom& atom) { return atom.images[0] * atom.images[1] * atom.images[2]; }
+// The rest of an atom.
+struct Images {
+  u32 home;
+  Array<u32, 3> along;
 
-__device__ __noinline__ Shift other_image(const Atom* from, const Lattice* lattices, u32 view) {
-  const Atom atom = load_atom<4>(from);
-  u32 number = (atom.home + view) % image_count(atom), home = atom.home;
+  DEVICE explicit Images(const Atom* atom) {
+    const uint4 words = __ldg((const uint4*)&atom->home);
+    home = words.x, along = {words.y, words.z, words.w};
+  }
+
+  DEVICE u32 count() const { return along[0] * along[1] * along[2]; }
+};
+
+__device__ __noinline__ Shift other_image(const Atom* atom, const Lattice* lattices, u32 view) {
+  const Images images(atom);
+  const Lattice& lattice = lattices[__ldg(&atom->lattice)];
+  u32 number = images.home + view, home = images.home;
+  if (number >= images.count()) number -= images.count();
   Shift image = {};
 #pragma unroll
   for (i32 row = 2; row >= 0; --row) {
-    const i32 step = number % atom.images[row] - home % atom.images[row];
-    number /= atom.images[row], home /= atom.images[row];
+    const i32 step = row == 0 ? number - home : number % images.along[row] - home % images.along[row];
+    number /= images.along[row], home /= images.along[row];
 #pragma unroll
-    for (u32 axis = 0; axis < 3; ++axis) image[axis] += step * lattices[atom.lattice].reduction[row][axis];
+    for (u32 axis = 0; axis < 3; ++axis) image[axis] += step * __ldg(&lattice.reduction[row][axis]);
   }
   return image;
 }

@@ -25,23 +25,32 @@ DEVICE void store_rows(const WritePairs& job, T* rows, Array<T, 3> row, bool neg
   for (u32 k = threadIdx.x; k < count; k += THREADS) rows[first * dims + k] = staged[k];
 }
 
+// The row of this thread's entry, which is one of `entries`.
+DEVICE u32 own_row(const WritePairs& job, u64 entries) {
+  if (!job.tile_rows) return row_of(job.rows, thread_id());
+  const bool is_last = (u64)(blockIdx.x + 1) * THREADS >= entries;
+  u32 found[1];
+  partition_points(job.tile_rows[blockIdx.x], is_last ? job.rows.count - 1 : job.tile_rows[blockIdx.x + 1], found,
+                   [&](u32 row, u32) { return ends_before(job.rows, row, thread_id()); });
+  return found[0];
+}
+
 // A thread for each entry, or for its share of the padding. A matrix has no `i` and no count.
-KERNEL(THREADS) write_pairs(WritePairs job) {
+extern "C" __global__ void __launch_bounds__(THREADS, 5) write_pairs(WritePairs job) {
   const u64 pair = thread_id() * job.copies;
-  bool exists = pair < job.length;
-  const u64 entry = exists ? job.entries[thread_id()] : ~0ull;
+  u64 entries = job.rows.pairs;
+  const u64 entry = thread_id() < entries ? job.entries[thread_id()] : ~0ull;
   if (job.count) {
-    const i64 count = is_refused(job.outcome) ? -1 : job.outcome.status->pairs * job.copies;
-    if (pair == 0) *job.count = count;
-    exists &= (i64)pair < count;
+    const bool refused = is_refused(job.outcome);
+    if (pair == 0) *job.count = refused ? -1 : job.outcome.status->pairs * job.copies;
+    entries = refused ? 0 : min(entries, job.outcome.status->pairs);
   }
-  u32 rows[1] = {};
-  if (job.rows.count > 0) find_rows(job.rows, (u64)blockIdx.x * THREADS, THREADS, rows);
 
   i64 i = -1, j = -1;
   Separation apart = {};
-  if (exists && entry != ~0ull) {
-    i = job.owners ? job.owners[rows[0]] : rows[0], j = (u32)entry;
+  if (thread_id() < entries && (job.count || entry != ~0ull)) {
+    const u32 row = own_row(job, entries);
+    i = job.owners ? job.owners[row] : row, j = (u32)entry;
     apart = towards(job.space.queries + i, job.space.atoms + j, job.space.lattices, entry >> 32);
   }
   const bool negates = job.orients && (j < i || (j == i && !is_positive(apart.shift)));

@@ -13,7 +13,10 @@ class Views {
   DEVICE Views(const Space& space, u32 query)
       : atoms(space.atoms), own(space.queries + query), lattices(space.lattices) {}
 
-  DEVICE u32 count() const { return image_count(*own) - (EXCLUDE == EXCLUDE_MIRRORS ? own->home : 0); }
+  DEVICE u32 count() const {
+    const Images images(own);
+    return images.count() - (EXCLUDE == EXCLUDE_MIRRORS ? images.home : 0);
+  }
 
   DEVICE void look(u32 view, Query& query) const {
     query.is_lumped = own->is_lumped;

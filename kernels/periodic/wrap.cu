@@ -3,7 +3,7 @@
 
 #include "periodic/atom.cuh"
 
-DEVICE Vector operator/(Vector a, f64 b) { return {a[0] / b, a[1] / b, a[2] / b}; }
+DEVICE Vector operator/(Vector a, f64 b) { return 1 / b * a; }
 DEVICE f64 length_of(Vector a) { return sqrt(dot(a, a)); }
 DEVICE Vector magnitudes(Vector a) { return {fabs(a[0]), fabs(a[1]), fabs(a[2])}; }
 DEVICE f64 largest(Vector a) { return fmax(fabs(a[0]), fmax(fabs(a[1]), fabs(a[2]))); }
@@ -77,7 +77,7 @@ DEVICE u64 describe(const ReduceLattices& job, u64 number, Lattice& lattice) {
     volume = dot(units[0], duals[0]);
   }
   lattice.longest = job.reach * fabs(volume) * MAX_CUTOFFS;
-  lattice.is_lumped = true;
+  lattice.is_lumped = job.may_lump;
   bool is_regular = fabs(volume) * MAX_SKEW > 1, is_wide = false;
   Vector farthest = {};
 #pragma unroll
@@ -128,6 +128,7 @@ DEVICE u64 wrap(const Lattice& lattice, Atom& atom) {
     atom.home = atom.home * atom.images[row] - first;
   }
   atom.wraps = {(i32)shift[0], (i32)shift[1], (i32)shift[2]};
+  atom.is_wrapped = (atom.wraps[0] | atom.wraps[1] | atom.wraps[2]) != 0;
   return 0;
 }
 
@@ -155,7 +156,8 @@ KERNEL(THREADS) wrap_atoms(WrapAtoms job) {
   if (index >= job.positions.count) return;
 
   const u64 number = job.is_per_item ? job.positions.batch[index] : 0, kind = job.types ? job.types[index] : 0;
-  Atom atom = {load_vector(job.positions.coordinates, job.is_double, dims, index), {}, (u32)number, (u32)kind};
+  Atom atom = {load_vector(job.positions.coordinates, job.is_double, dims, index), (u32)number};
+  atom.kind = kind;
   Vector wrapped = {__int_as_float(0x7fc00000), 0, 0};
   if (report_atom(number < job.lattice_count ? 0 : NO_LATTICE) || report_atom(job.types && kind >= types ? BAD_TYPE : 0) ||
       job.lattices[number].fault || !is_finite(atom.position) || report_atom(wrap(job.lattices[number], atom))) {

@@ -35,7 +35,7 @@ struct Counter {
     return true;
   }
 
-  DEVICE bool leave_view() {
+  DEVICE bool leave_view(bool) {
     found = min(found, TOO_MANY);
     bool goes_on = true;
     if (unreported >= REPORTED) goes_on = report(unreported), unreported = 0;

@@ -31,6 +31,11 @@ class Filler {
       end = splits[1] + offset;
       cursor = min(splits[0] + offset, lists.length);
       room = min(end, lists.length) - cursor;
+      if (HAS_VIEWS && pass.tile_rows) {
+        for (u64 tile = (cursor + LIST_TILE - 1) / LIST_TILE; tile * LIST_TILE < cursor + room; ++tile) {
+          pass.tile_rows[tile] = moves ? query.index : task_number(walk);
+        }
+      }
       if (pass.masks.per_task > 0) upcoming = *saved_mask(walk, pass.masks, 0);
     }
     const bool may_pool = end <= pass.lists.length && task.end_view - task.first_view <= 1;
@@ -79,7 +84,7 @@ class Filler {
     return true;
   }
 
-  DEVICE bool leave_view() {
+  DEVICE bool leave_view(bool) {
     if (__any_sync(FULL_WARP, stage.held > 0)) flush();
     return __any_sync(FULL_WARP, room > 0);
   }

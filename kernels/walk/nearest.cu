@@ -1,7 +1,7 @@
 // The best k neighbours of each query, in one walk. A query's row of the result stays sorted while
 // the warp merges hits into it, up to 32 at a time. Until the end it holds measures, not distances.
 
-#include "walk/neighbor.cuh"
+#include "walk/rank.cuh"
 #include "walk/visit.cuh"
 
 // Sorts one neighbour from each lane.
@@ -75,17 +75,20 @@ __device__ __noinline__ void merge(Row row, u32 kept, u32 k, Neighbor fresh) {
   __syncwarp();
 }
 
+// The hits that a lane holds. Float64 leaves room for more, since fewer of its blocks fit anyway.
+constexpr u32 HELD = REAL_BITS == 64 ? 88 : WARP_SIZE, ITEMS = (HELD + WARP_SIZE - 1) / WARP_SIZE;
+
 struct Keeper {
   const Launch& launch;
   const Keep& pass;
   const Query& query;
-  Stage<WARP_SIZE + 1> stage;
+  Stage<HELD + 1> stage;
   // Not counting what the stage holds.
   u32 found = 0;
 
   DEVICE void short_run(u32 begin, u32 length) {
     const u32 hits = test_slots(launch, query, begin, length);
-    if (!stage.has_room(hits)) flush(stage.held + __popc(hits) > WARP_SIZE);
+    if (!stage.has_room(hits, HELD)) flush(stage.held + __popc(hits) > HELD);
     stage.add(begin, hits);
   }
 
@@ -105,8 +108,8 @@ struct Keeper {
     return true;
   }
 
-  DEVICE bool leave_view() {
-    flush(stage.held > 0);
+  DEVICE bool leave_view(bool moves) {
+    flush(moves && stage.held > 0);
     // Enough to tell a truncated row, and it cannot overflow.
     found = min(found, pass.k + 1);
     return true;
@@ -122,34 +125,62 @@ struct Keeper {
     if (asks) found += stage.held, stage.held = 0;
   }
 
-  DEVICE Neighbor held_by(u32 owner, const Row& row) const {
+  // As much of a lane's query as `Neighbor::of` reads.
+  DEVICE Query query_of(u32 owner) const {
     Query owners = {HAS_VIEWS ? Point{} : of_lane(query.point, owner)};
     if (HAS_VIEWS) owners.view = of_lane(query.view, owner);
-    if (lane_id() >= of_lane(stage.held, owner)) return Neighbor::none();
-    return Neighbor::of(row.views, owners, load_record(launch.walk.records, stage.slot(owner)));
+    return owners;
+  }
+
+  DEVICE Neighbor held_by(u32 owner, const Query& owners, const Row& row, u32 number) const {
+    return Neighbor::of(row.views, owners, load_record(launch.walk.records, stage.slot(owner, number)));
   }
 
   DEVICE void merge_held(u32 owner) const {
     const Row row(launch, of_lane(query.index, owner));
-    merge(row, min(of_lane(found, owner), pass.k), pass.k, held_by(owner, row));
+    const Query owners = query_of(owner);
+    const u32 before = of_lane(found, owner), held = of_lane(stage.held, owner);
+#pragma unroll
+    for (u32 first = 0; first < HELD; first += WARP_SIZE) {
+      if (first >= held) break;
+      const u32 number = first + lane_id();
+      merge(row, min(before + first, pass.k), pass.k, number < held ? held_by(owner, owners, row, number) : Neighbor::none());
+    }
+  }
+
+  // For a row that no merge has touched, which is then written once. With one item for each lane,
+  // that includes the padding of its first 32 places.
+  DEVICE bool write_held(u32 owner, const Row& row, u32 held) const {
+    const Query owners = query_of(owner);
+    const auto neighbor_at = [&](u32 number) { return held_by(owner, owners, row, number); };
+    const auto write = [&](u32 rank, Neighbor neighbor) {
+      if (rank < pass.k) row.set(rank, {reported(pass.report, neighbor.measure), neighbor.entry});
+    };
+    if constexpr (ITEMS > 1) {
+      alignas(16) __shared__ u32 keys[ITEMS * WALK_THREADS];
+      return write_by_rank<ITEMS>(held, keys + ITEMS * (threadIdx.x - lane_id()), neighbor_at, write);
+    }
+    const Neighbor own = sort_lanes(row.views, lane_id() < held ? neighbor_at(lane_id()) : Neighbor::none());
+    if (!pass.row_splits || lane_id() < held) write(lane_id(), own);
+    return true;
   }
 
   DEVICE void finish() {
     __syncwarp();
     const u32 total = found + stage.held, k = pass.k;
     for (u32 lanes = __ballot_sync(FULL_WARP, query.exists); lanes; lanes &= lanes - 1) {
-      const u32 owner = __ffs(lanes) - 1, kept = min(of_lane(total, owner), k);
-      // A row that no merge has touched is written once.
-      const bool is_untouched = of_lane(found, owner) == 0;
+      const u32 owner = __ffs(lanes) - 1, all = of_lane(total, owner), kept = min(all, k);
       const Row row(launch, of_lane(query.index, owner));
-      Neighbor neighbor = Neighbor::none();
-      if (!is_untouched) merge_held(owner);
-      else if (kept > 0) neighbor = sort_lanes(row.views, held_by(owner, row));
-      for (u32 i = lane_id(); i < (pass.row_splits ? kept : k); i += WARP_SIZE) {
-        if (i >= kept) neighbor = Neighbor::none();
-        else if (!is_untouched) neighbor = row.get(i);
-        row.set(i, {reported(pass.report, neighbor.measure), neighbor.entry});
+      u32 written = kept;
+      if (all > 0 && of_lane(found, owner) == 0 && write_held(owner, row, all)) {
+        if (ITEMS == 1) written = WARP_SIZE;
+      } else if (all > 0) {
+        merge_held(owner);
+        for (u32 i = lane_id(); i < kept && row.measures; i += WARP_SIZE) {
+          row.measures[i] = reported(pass.report, row.measures[i]);
+        }
       }
+      for (u32 i = written + lane_id(); i < k && !pass.row_splits; i += WARP_SIZE) row.set(i, Neighbor::none());
     }
     if (!query.exists || pass.row_splits) return;
     pass.counts[query.index] = HAS_VIEWS && fault_of(launch) ? -1 : min(total, k);
@@ -157,7 +188,7 @@ struct Keeper {
   }
 };
 
-WALK_KERNEL(8) keep_nearest(Launch launch) {
+extern "C" __global__ void __launch_bounds__(WALK_THREADS, REAL_BITS == 32 ? 8 : 4) keep_nearest(Launch launch) {
   Task task(launch);
   Keeper keeper = {launch, launch.sink, task.query};
   if (!HAS_VIEWS || !fault_of(launch)) visit(launch, task, keeper);

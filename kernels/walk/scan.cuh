@@ -33,10 +33,13 @@ DEVICE void scan_lengths(const Scan& scan, LengthOf length_of) {
 
   const u32 first = tile * SCAN_TILE + threadIdx.x / WARP_SIZE * ITEMS * WARP_SIZE + lane_id();
   u64 ends[ITEMS], of_warp = 0, of_tile;
+  // With no branch between them, the loads are in flight together.
+  if (scan.count > 0) {
 #pragma unroll
-  for (u32 i = 0; i < ITEMS; ++i) {
-    ends[i] = first + i * WARP_SIZE < scan.count ? length_of(first + i * WARP_SIZE) : 0;
+    for (u32 i = 0; i < ITEMS; ++i) ends[i] = length_of(min(first + i * WARP_SIZE, scan.count - 1));
   }
+#pragma unroll
+  for (u32 i = 0; i < ITEMS; ++i) ends[i] = first + i * WARP_SIZE < scan.count ? ends[i] : 0;
   u32 longest = 0;
 #pragma unroll
   for (u32 i = 0; i < ITEMS; ++i) longest = max(longest, (u32)ends[i]);

@@ -1,6 +1,7 @@
 // Sorts each row of a list, and writes its indices and distances. A warp sorts a short row in shared
 // memory. The block sorts a longer one there too, and the longest in place.
 
+#include "walk/rank.cuh"
 #include "walk/unsorted.cuh"
 
 constexpr u32 ROW_WARPS = ROW_SORT_THREADS / WARP_SIZE;
@@ -42,49 +43,11 @@ struct Row {
   }
 };
 
-// Each neighbour's place is the number of lesser keys, which takes fewer steps than a network for a
-// row of up to ITEMS for each lane. It fails, and writes nothing, if two keys are equal.
-template <u32 ITEMS>
-DEVICE bool sort_by_rank(const Launch& launch, const Row& row, const Neighbor* copy) {
-  using Key = Pick<BY_INDEX, u32, Real>::Type;
-  const auto key_at = [&](u32 i) { return BY_INDEX ? (Key)(u32)copy[i].entry : (Key)copy[i].measure; };
-  Key keys[ITEMS];
-  u32 ranks[ITEMS] = {}, sum = 0;
-#pragma unroll
-  for (u32 k = 0; k < ITEMS; ++k) {
-    const u32 i = k * WARP_SIZE + lane_id();
-    keys[k] = i < row.length ? key_at(i) : 0;
-  }
-#pragma unroll 4
-  for (u32 i = 0; i < row.length; ++i) {
-    const Key other = key_at(i);
-#pragma unroll
-    for (u32 k = 0; k < ITEMS; ++k) ranks[k] += other < keys[k];
-  }
-#pragma unroll
-  for (u32 k = 0; k < ITEMS; ++k) sum += ranks[k];
-  if (2 * of_lane(warp_inclusive_sum(sum), WARP_SIZE - 1) != row.length * (row.length - 1)) return false;
-#pragma unroll
-  for (u32 k = 0; k < ITEMS; ++k) {
-    const u32 i = k * WARP_SIZE + lane_id();
-    if (i < row.length) row.write(launch, ranks[k], copy[i]);
-  }
-  return true;
-}
-
 template <u32 THREADS>
 DEVICE void sort_in_shared(const Launch& launch, const Row& row, Neighbor* copy) {
   const u32 first = threadIdx.x % THREADS;
-#pragma unroll 2
+  __syncwarp();
   for (u32 i = first; i < row.length; i += THREADS) copy[i] = row.neighbor(launch, i);
-  if (THREADS == WARP_SIZE && row.length <= 4 * WARP_SIZE) {
-    __syncwarp();
-    if (row.length <= WARP_SIZE       ? sort_by_rank<1>(launch, row, copy)
-        : row.length <= 2 * WARP_SIZE ? sort_by_rank<2>(launch, row, copy)
-                                      : sort_by_rank<4>(launch, row, copy)) {
-      return;
-    }
-  }
   const Views views(launch.space, row.query);
   sort_network<THREADS>(row.length, [&](u32 low, u32 high) {
     const Neighbor a = copy[low], b = copy[high];
@@ -112,8 +75,8 @@ DEVICE void sort_in_place(const Launch& launch, const Row& row) {
   for (u32 i = threadIdx.x; i < row.length; i += ROW_SORT_THREADS) row.write(launch, i, row.neighbor(launch, i));
 }
 
-KERNEL(ROW_SORT_THREADS) sort_rows(Launch launch) {
-  __shared__ Neighbor copies[LONGEST_SHORT_ROW];
+extern "C" __global__ void __launch_bounds__(ROW_SORT_THREADS, HAS_VIEWS ? 5 : 6) sort_rows(Launch launch) {
+  alignas(16) __shared__ Neighbor copies[LONGEST_SHORT_ROW];
   __shared__ Row rows[ROW_WARPS];
   const DeviceLists& lists = launch.sink.lists;
   if (HAS_VIEWS && is_refused(lists.outcome)) return;
@@ -125,7 +88,11 @@ KERNEL(ROW_SORT_THREADS) sort_rows(Launch launch) {
     own.length = min(lists.row_splits[query.index + 1], lists.length) - own.start;
   }
   if (lane_id() == 0) rows[warp] = own;
-  if (own.length <= WARP_ROW) sort_in_shared<WARP_SIZE>(launch, own, copies + warp * WARP_ROW);
+  Neighbor* copy = copies + warp * WARP_ROW;
+  const auto neighbor_at = [&](u32 i) { return own.neighbor(launch, i); };
+  const auto write = [&](u32 i, Neighbor neighbor) { own.write(launch, i, neighbor); };
+  const bool is_done = own.length == 0 || (own.length <= 4 * WARP_SIZE && write_by_rank<4>(own.length, (u32*)copy, neighbor_at, write));
+  if (!is_done && own.length <= WARP_ROW) sort_in_shared<WARP_SIZE>(launch, own, copy);
   if (!__syncthreads_or(own.length > WARP_ROW)) return;
 
   for (const Row& row : rows) {

@@ -25,7 +25,7 @@ constexpr u32 LONG_RUN = 128;
 
 // `blocks` should fit on a multiprocessor at once. Float64 needs more registers.
 #define WALK_KERNEL(blocks) \
-  extern "C" __global__ void __launch_bounds__(WALK_THREADS, REAL_BITS == 32 ? blocks : 4)
+  extern "C" __global__ void __launch_bounds__(WALK_THREADS, REAL_BITS == 32 ? blocks : HAS_VIEWS ? 5 : 4)
 
 // Leaves `own_slot` and `confirm` to the caller.
 DEVICE bool is_candidate(const DeviceWalk& walk, const Query& query, u64 slot, const Record& record) {
@@ -131,7 +131,8 @@ DEVICE bool visit_view(const Launch& launch, const Task& task, Sink& sink) {
 //
 //   sink.short_run(begin, length)       each lane for its own `task.query`; `length` is 0 to 32
 //   sink.long_run(owner, query, run)    for the query of the lane `owner`; false ends the walk
-//   sink.leave_view()                   before the queries move on; false ends the walk
+//   sink.leave_view(moves)              before some queries move, and whether this lane's does;
+//                                       false ends the walk
 template <class Sink>
 DEVICE void visit(const Launch& launch, Task& task, Sink& sink) {
   if (!HAS_VIEWS) return (void)visit_view(launch, task, sink);
@@ -141,7 +142,8 @@ DEVICE void visit(const Launch& launch, Task& task, Sink& sink) {
     task.query.is_active &= view < task.end_view;
     if (task.query.is_active) Views(launch.space, home.index).look(view, task.query);
     if (!visit_view(launch, task, sink)) return;
-    if (!__any_sync(FULL_WARP, home.is_active && view + 1 < task.end_view) || !sink.leave_view()) return;
+    const bool has_more = home.is_active && view + 1 < task.end_view;
+    if (!__any_sync(FULL_WARP, has_more) || !sink.leave_view(has_more || view > 0)) return;
   }
 }
 
@@ -166,7 +168,7 @@ DEVICE void visit_hits(const Launch& launch, Task& task, Take take) {
       return true;
     }
 
-    DEVICE bool leave_view() { return true; }
+    DEVICE bool leave_view(bool) { return true; }
   } sink = {launch, task.query, take};
   visit(launch, task, sink);
 }
@@ -189,8 +191,8 @@ class Stage {
     rows = all + threadIdx.x / WARP_SIZE * WARP_SIZE;
   }
 
-  DEVICE bool has_room(u32 hits) const {
-    return __all_sync(FULL_WARP, held + __popc(hits) <= WARP_SIZE);
+  DEVICE bool has_room(u32 hits, u32 capacity = WARP_SIZE) const {
+    return __all_sync(FULL_WARP, held + __popc(hits) <= capacity);
   }
 
   DEVICE void add(u32 begin, u32 hits) {
@@ -198,8 +200,8 @@ class Stage {
     held += __popc(hits);
   }
 
-  // This lane's share of the hits of `owner`. `__syncwarp` must come between this and `add`.
-  DEVICE u32 slot(u32 owner) const { return rows[owner][lane_id()]; }
+  // One of the hits of `owner`. `__syncwarp` must come between this and `add`.
+  DEVICE u32 slot(u32 owner, u32 number = lane_id()) const { return rows[owner][number]; }
 
   // All of the warp's words, for a sink that shares them out in its own way.
   DEVICE u32* pool() const { return rows[0]; }

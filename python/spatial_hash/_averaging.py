@@ -13,15 +13,14 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim.swa_utils import AveragedModel
 
+from ._wrappers import on_wrapping
 from .containers.container import Container, is_scripted_container
 from .containers.rows import read_rows
 from .containers.sharded import ShardedHashMap
 from .hash_grid import HashGrid
 
 
-def _on_submodule(parent: Module, name: str, child: Module | None) -> None:
-    if not isinstance(parent, AveragedModel) or name != "module" or child is None:
-        return
+def _prepare(parent: AveragedModel, child: Module) -> None:
     if _containers(child) or _grids(child) or any(map(is_scripted_container, child.modules())):
         # Unlike a closure, this follows a copy or a pickle of the parent.
         vars(parent)["update_parameters"] = functools.partial(update_parameters, parent)
@@ -100,4 +99,4 @@ def _with_averaged_buffers(model: Module) -> Module:
     return stand_in
 
 
-torch.nn.modules.module.register_module_module_registration_hook(_on_submodule)
+on_wrapping(AveragedModel, _prepare)

@@ -60,7 +60,7 @@ pub static PROGRAM: Program = Program {
     files: &["clusters/label.cu"],
     settings: &["REAL_BITS"],
     samples: &[&[32], &[64]],
-    declares: &[constants, <crate::points::DeviceCloud as crate::cuda::CudaType>::declare, kernels],
+    declares: &[constants, kernels],
 };
 
 pub fn walk_programs<P: Space>() -> [Program; 2] {

@@ -71,6 +71,7 @@ pub const FILES: &[(&str, &str)] = embed![
     "walk/outcome.cuh",
     "walk/query.cuh",
     "walk/query_keys.cu",
+    "walk/rank.cuh",
     "walk/records.cuh",
     "walk/scan.cuh",
     "walk/sort_list.cu",

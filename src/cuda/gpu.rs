@@ -34,6 +34,8 @@ pub struct Gpu {
     context: Handle<sys::CUcontext>,
     target: Target,
     pub multiprocessors: usize,
+    /// Whether the driver can record an early launch in a graph, as it can from CUDA 12.3 on.
+    pub records_early_launches: bool,
     programs: Mutex<BTreeMap<&'static [&'static str], Variants>>,
 }
 
@@ -69,7 +71,11 @@ impl Gpu {
             })?),
             Err(_) => nvrtc::target_for(architecture)?,
         };
+        let mut driver = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { sys::cuDriverGetVersion(&mut driver) }.result()?;
         Ok(Self {
+            records_early_launches: driver >= 12030,
             device,
             // SAFETY: the device handle came from the driver. Torch uses this same context.
             context: Handle(unsafe { result::primary_ctx::retain(device) }?),

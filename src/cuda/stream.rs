@@ -100,8 +100,8 @@ impl Kernels {
         grid: Grid,
         argument: T,
     ) -> Result<()> {
-        // Not every driver can record this in a graph, whose gaps are short anyway.
-        if !self.stream.gpu.launches_early() || self.stream.is_capturing()? {
+        let gpu = self.stream.gpu;
+        if !gpu.launches_early() || (!gpu.records_early_launches && self.stream.is_capturing()?) {
             return self.launch(kernel, grid, argument);
         }
         let early = sys::CUlaunchAttribute {

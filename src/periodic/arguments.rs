@@ -6,6 +6,7 @@ use tch::{Device, Kind, Tensor};
 use crate::points::{Cloud, MAX_POINTS};
 use crate::torch::{Call, TensorExt, ensure_on};
 
+const FEW_ATOMS: usize = 256;
 /// A table of this many types has 2^30 cutoffs.
 const MAX_TYPES: i64 = 1 << 15;
 
@@ -20,6 +21,8 @@ pub struct Boxes {
     pub count: usize,
     /// Whether an atom's batch item selects its lattice.
     pub is_per_item: bool,
+    /// Whether the boxes have few enough atoms, on average, to lump the small ones.
+    pub may_lump: bool,
 }
 
 impl Boxes {
@@ -46,7 +49,14 @@ impl Boxes {
             pbc.len()
         );
         let Some(cell) = call.get::<Option<&Tensor>>("cell")? else {
-            return Ok(Self { bases: None, flags: None, axes: 0, count: 1, is_per_item: false });
+            return Ok(Self {
+                bases: None,
+                flags: None,
+                axes: 0,
+                count: 1,
+                is_per_item: false,
+                may_lump: false,
+            });
         };
         let axes =
             (0..positions.dims).map(|axis| u32::from(pbc[axis % pbc.len()] != 0) << axis).sum();
@@ -99,6 +109,7 @@ impl Boxes {
             flags: flags.transpose()?,
             axes,
             count: count as usize,
+            may_lump: positions.count <= FEW_ATOMS * count as usize,
             is_per_item: given_count.or(flag_count).is_some() && positions.is_batched(),
         })
     }

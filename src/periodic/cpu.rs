@@ -37,7 +37,7 @@ pub(super) fn list(
     plan: Plan,
 ) -> Result<(Pairs, Tensor)> {
     let host = Host { walk: HostWalk::new(walk)?, space: space.as_slices()? };
-    let counted = host.walk.count(plan.counting, None)?;
+    let counted = host.walk.count(plan.counting)?;
     let mut count = empty(&[], Kind::Int64, Device::Cpu)?;
     count.as_mut_slice()?[0] = counted.pairs * plan.copies;
     let mut pairs =

@@ -10,11 +10,11 @@ use crate::cuda::{DevicePtr, Grid, Program, Stream, kernel_struct, kernels, shar
 use crate::points::Cloud;
 use crate::segments::DeviceRows;
 use crate::torch::{TensorExt, empty};
-use crate::walk::cuda::Outcome;
+use crate::walk::cuda::{LIST_TILE, Outcome};
 use crate::walk::{Listing, Nearest, Order, Report, Space, Walk};
 
 shared_constants! {
-    const THREADS: u32 = 256;
+    const THREADS: u32 = LIST_TILE as u32;
 }
 
 kernel_struct! {
@@ -23,6 +23,7 @@ kernel_struct! {
         rows: DeviceRows,
         /// The query of each row, or null if that is the row's number.
         owners: DevicePtr<u32>,
+        tile_rows: DevicePtr<u32>,
         entries: DevicePtr<u64>,
         outcome: Outcome,
         i: DevicePtr<i64>,
@@ -61,6 +62,7 @@ impl WritePairs {
             space: space.on_gpu(),
             rows,
             owners: DevicePtr::NULL,
+            tile_rows: DevicePtr::NULL,
             entries: DevicePtr::of(entries),
             outcome: Outcome::NONE,
             i: DevicePtr::NULL,
@@ -101,6 +103,7 @@ pub(super) fn list(
         (Pairs::new(positions, &[length])?, empty(&[], Kind::Int64, positions.device)?);
     let job = WritePairs {
         owners: DevicePtr::of_optional(counted.owners.as_ref()),
+        tile_rows: DevicePtr::of_optional(counted.tile_rows.as_ref()),
         outcome: counted.outcome(),
         i: DevicePtr::of(&pairs.i),
         count: DevicePtr::of(&count),

@@ -25,7 +25,8 @@ pub fn describe(fault: u64, space: &Periodic) -> String {
     match fault >> 33 << 33 {
         FAR_ATOM => format!(
             "{positions} must lie within {MAX_WRAPS} cells of the origin, and they and cell within \
-             {MAX_CUTOFFS} times the {length} (fewer if it is skewed), got {atom} {number} beyond that"
+             {MAX_CUTOFFS} times the {length} (fewer if it is skewed), got {atom} {number} beyond \
+             that: wrap it, or give cell in a less skewed basis"
         ),
         BAD_TYPE => {
             let kind = types.and_then(|types| types.of_atoms.f_int64_value(&[number.into()]).ok());
@@ -61,7 +62,7 @@ pub fn describe(fault: u64, space: &Periodic) -> String {
         ),
         THIN_BOX => format!(
             "cell must have at most {MAX_IMAGES} periodic images within the {length}, {cutoff}, got \
-             one that is too small or nearly singular: {}",
+             one that is too small, too skewed or nearly singular: {}",
             basis()
         ),
         SINGULAR_BASIS => {

@@ -25,8 +25,8 @@ shared_constants! {
     const MAX_SKEW: u64 = 1 << 40;
     /// Each round of a reduction takes several bits off a skew.
     const MAX_ROUNDS: u32 = 64;
-    /// A box that is at most this many tenths of the cutoff across is *lumped*: its atoms are stored
-    /// in one bucket, since testing them all is cheaper than finding the cells of each image.
+    /// Where boxes have few atoms, one that is at most this many tenths of the cutoff across is
+    /// *lumped*: its atoms share a bucket, since testing them all is cheaper than finding cells.
     const LUMPED_TENTHS: u32 = 25;
 
     /// A fault is one of these, plus the complement of the 32-bit number of the atom, box or entry.
@@ -83,9 +83,12 @@ kernel_struct! {
     pub struct Atom {
         /// As given.
         pub position: [f64; 3],
+        pub lattice: u32,
+        /// Whether it has `wraps`, so that a GPU seldom loads them, and whether its box is lumped.
+        is_wrapped: u16,
+        pub is_lumped: u16,
         /// The whole boxes that wrapping took away.
         wraps: [i32; 3],
-        pub lattice: u32,
         /// Its type.
         pub kind: u32,
         /// The images that it can reach are numbered in lexicographic order. This is the number of
@@ -93,7 +96,6 @@ kernel_struct! {
         pub home: u32,
         /// How many there are along each reduced row. An atom that is not finite reaches none.
         images: [u32; 3],
-        pub is_lumped: u32,
     }
 }
 
@@ -200,7 +202,12 @@ fn reduce(basis: &Basis, periodic: [bool; 3]) -> (Basis, Basis) {
 }
 
 impl Lattice {
-    pub fn new(basis: Basis, periodic: [bool; 3], dims: usize, reach: f64) -> Self {
+    pub fn new(
+        basis: Basis,
+        periodic: [bool; 3],
+        (dims, may_lump): (usize, bool),
+        reach: f64,
+    ) -> Self {
         if !basis.into_iter().all(is_finite) {
             return Self { basis, fault: BASIS_NOT_FINITE, ..Self::default() };
         }
@@ -245,8 +252,9 @@ impl Lattice {
         } else {
             0
         };
-        let is_lumped =
-            reaches[..dims].iter().all(|reach| reach * f64::from(LUMPED_TENTHS) >= 10.0).into();
+        let is_lumped = (may_lump
+            && reaches[..dims].iter().all(|reach| reach * f64::from(LUMPED_TENTHS) >= 10.0))
+        .into();
         let reduction = reduction.map(|row| row.map(|step| step as i32));
         Self { basis, duals, detours, reaches, longest, reduction, is_lumped, fault }
     }
@@ -254,7 +262,7 @@ impl Lattice {
     /// The atom at a finite position, and its wrapped position. An error is a kind of fault.
     pub fn wrap(&self, position: Vector) -> Result<(Atom, Vector), u64> {
         let mut atom =
-            Atom { position, images: [1; 3], is_lumped: self.is_lumped, ..Atom::default() };
+            Atom { position, images: [1; 3], is_lumped: self.is_lumped as u16, ..Atom::default() };
         let (distance, mut shift, mut bound) = (norm(position), [0.0; 3], [0.0; 3]);
         for row in (0..3).filter(|&row| self.detours[row] > 0.0) {
             let (fraction, reach) = (dot(position, self.duals[row]), self.reaches[row]);
@@ -272,6 +280,7 @@ impl Lattice {
             atom.home = atom.home * atom.images[row] + first.unsigned_abs();
         }
         atom.wraps = shift.map(|it| it as i32);
+        atom.is_wrapped = (atom.wraps != [0; 3]).into();
         Ok((atom, difference(position, offset(&self.basis, atom.wraps))))
     }
 }

@@ -35,6 +35,7 @@ pub fn reduce_lattices(boxes: &Boxes, dims: usize, reach: f64, words: &mut Tenso
             count: boxes.count as u32,
             dims: dims as u32,
             axes: boxes.axes,
+            may_lump: boxes.may_lump,
             is_double: boxes.bases.as_ref().is_some_and(|bases| bases.element_bytes() == 8),
         };
         let grid = Grid::covering(boxes.count.max(1), THREADS);
@@ -48,6 +49,7 @@ pub fn reduce_lattices(boxes: &Boxes, dims: usize, reach: f64, words: &mut Tenso
     let bases: &[Basis] = bases.as_ref().map_or(Ok(&[][..]), TensorExt::as_slice)?;
     let flags: &[[u8; 3]] = boxes.flags.as_ref().map_or(Ok(&[][..]), TensorExt::as_slice)?;
     let (words, axes) = (words.as_mut_slice::<u64>()?, [1, 2, 4].map(|bit| boxes.axes as u8 & bit));
+    let may_lump = boxes.may_lump;
     let lattices: &mut [Lattice] =
         bytemuck::cast_slice_mut(words.split_last_mut().map_or(&mut [], |it| it.1));
     Workers::new(boxes.count > TASK)?.for_each(
@@ -58,7 +60,7 @@ pub fn reduce_lattices(boxes: &Boxes, dims: usize, reach: f64, words: &mut Tenso
                 *lattice = Lattice::new(
                     bases.get(number).copied().unwrap_or_default(),
                     periodic,
-                    dims,
+                    (dims, may_lump),
                     reach,
                 );
             }
@@ -79,7 +81,7 @@ impl Wrapping<'_> {
         let Cloud { count, dims, device, .. } = *cloud;
         let mut atoms = empty(&[count, size_of::<Atom>() / 8], Kind::Double, device)?;
         let mut wrapped = empty(&[count, dims], Kind::Double, device)?;
-        let may_lump = !are_queries && self.boxes.bases.is_some();
+        let may_lump = !are_queries && self.boxes.may_lump;
         let mut places = empty(&[if may_lump { count } else { 0 }, dims], Kind::Double, device)?;
         let of_queries = if are_queries { OF_QUERIES } else { 0 };
         let fault = if device == Device::Cpu {
@@ -182,6 +184,7 @@ kernel_struct! {
         count: u32,
         dims: u32,
         axes: u32,
+        may_lump: bool,
         is_double: bool,
     }
 }

@@ -46,7 +46,7 @@ pub struct HostRecords<'a, T> {
 }
 
 kernel_struct! {
-    pub struct DeviceRecords: constants {
+    pub struct DeviceRecords: constants, DeviceCloud::declare {
         records: DevicePtr<u32>,
         items: DevicePtr<i64>,
         count: u32,

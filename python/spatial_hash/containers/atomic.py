@@ -10,6 +10,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from .._arguments import Function, for_compiler, in_place_of, name_wrong_type
+from .locks import give_lock
 
 # Ctrl-C, and the signals whose handlers commonly raise or save a checkpoint.
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGUSR1)
@@ -75,10 +76,14 @@ def _with_signals_held(method: Any, arguments: tuple[Any, ...], keywords: dict[s
 
 def _locked(method: Function, traced: Any) -> Function:
     compiling, explain, thread = is_dynamo_compiling, name_wrong_type, threading.get_ident
+    give = give_lock
 
     def wrapper(self: Any, *arguments: Any, **keywords: Any) -> Any:
         if compiling():
             return traced(self, *arguments, **keywords)
+        # One that was made inside a compiled graph has none yet.
+        if "_lock" not in self.__dict__:
+            give(self)
         try:
             with self._lock:
                 self._threads.add(thread())

@@ -7,13 +7,12 @@ submodule cannot add to the list, so a global hook does, as the wrapper takes it
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from .._wrappers import on_wrapping
 from .container import Container, is_scripted_container
 from .embedding import HashEmbedding, embeddings_of
 
 
-def _on_submodule(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
-    if not isinstance(parent, DistributedDataParallel) or name != "module" or child is None:
-        return
+def _prepare(parent: DistributedDataParallel, child: torch.nn.Module) -> None:
     if isinstance(child, torch.nn.ParameterList):
         # `replicate` gives the wrapper the parameters alone.
         for embedding in embeddings_of(child):
@@ -33,4 +32,4 @@ def _on_submodule(parent: torch.nn.Module, name: str, child: torch.nn.Module | N
             )
 
 
-torch.nn.modules.module.register_module_module_registration_hook(_on_submodule)
+on_wrapping(DistributedDataParallel, _prepare)

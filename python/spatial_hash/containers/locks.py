@@ -19,7 +19,7 @@ def new_lock() -> "threading.RLock":
 
 def give_lock(module: torch.nn.Module) -> None:
     """Sets what `atomic` needs: the lock, and the threads that have taken it."""
-    # A module that is made inside a compiled graph is no other thread's, and the graph takes no lock.
+    # A compiled graph cannot make a lock, and takes none.
     if not torch.compiler.is_dynamo_compiling():
         vars(module).update(_lock=new_lock(), _threads=set())
 

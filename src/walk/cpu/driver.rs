@@ -28,19 +28,16 @@ pub struct Counted {
 }
 
 impl<T: Coordinate> HostWalk<'_, T> {
-    /// With a `cap`, longer rows count as that long.
-    pub fn count(&self, counting: Counting, cap: Option<usize>) -> Result<Counted> {
+    pub fn count(&self, counting: Counting) -> Result<Counted> {
         let Counting { limit, by_query } = counting;
-        let longest = cap.unwrap_or(usize::MAX);
-        self.check_sample(counting, longest)?;
+        self.check_sample(counting)?;
         let mut splits = empty(&[self.count + 1], Kind::Int64, Device::Cpu)?;
-        let spare_words = if cap.is_some() { 0 } else { self.spare_words.min(1024 * self.count) };
+        let spare_words = self.spare_words.min(1024 * self.count);
         let mut notes = empty(&[spare_words], Kind::Int, Device::Cpu)?;
         let mut noted = vec![None; self.tasks().len()];
 
         let lengths = atomic_u64(&mut splits.as_mut_slice()?[1..]);
-        let (room, is_full) =
-            (Mutex::new(notes.as_mut_slice::<u32>()?), AtomicBool::new(cap.is_some()));
+        let (room, is_full) = (Mutex::new(notes.as_mut_slice::<u32>()?), AtomicBool::new(false));
         let so_far = AtomicU64::new(0);
         self.workers.for_each(self.tasks().zip(&mut noted), |(positions, noted)| {
             let (mut finder, mut unreported) = (self.finder(&[]), 0);
@@ -51,7 +48,7 @@ impl<T: Coordinate> HostWalk<'_, T> {
                 if let Some(own) = &mut own {
                     notes.into_iter().for_each(|notes| own.extend_from_slice(notes));
                 }
-                unreported += found.min(longest);
+                unreported += found;
                 unreported < REPORT_PAIRS
                     || so_far.fetch_add(std::mem::take(&mut unreported) as u64, Relaxed)
                         <= limit.most
@@ -61,7 +58,7 @@ impl<T: Coordinate> HostWalk<'_, T> {
                 let gives_up = so_far.load(Relaxed) > limit.most;
                 let length =
                     if gives_up { 0 } else { finder.count(&self.query_at(position), &mut take) };
-                lengths[self.row_at(position, by_query)].store(length.min(longest) as u64, Relaxed);
+                lengths[self.row_at(position, by_query)].store(length as u64, Relaxed);
             }
             so_far.fetch_add(unreported as u64, Relaxed);
 
@@ -84,16 +81,15 @@ impl<T: Coordinate> HostWalk<'_, T> {
     }
 
     /// A row of the sample is one view of one query, which bounds its time.
-    fn check_sample(&self, counting: Counting, longest: usize) -> Result<()> {
+    fn check_sample(&self, counting: Counting) -> Result<()> {
         let (rows, mut finder) = (self.count as u64, self.finder(&[]));
-        let ceiling = rows * self.records.count.min(longest) as u64;
+        let ceiling = rows * self.records.count.min(self.cap) as u64;
         let ceiling = if self.has_views { ceiling.saturating_mul(1 << 20) } else { ceiling };
         counting.limit.check_sample(ceiling, |random| {
             let query = self.query_at((random % rows) as usize);
             let views = u64::from(self.views(&query));
             let Some(view) = (random / rows).checked_rem(views) else { return 0 };
-            (finder.collect(&query, view as u32).len().min(longest) as u64)
-                .saturating_mul(rows * views)
+            (finder.collect(&query, view as u32).len() as u64).saturating_mul(rows * views)
         })
     }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 
 use super::scan::{Coordinate, NOTED_SLOTS, Scanner, Test};
-use super::{HostSpace, NO_SLOT, Query, Run, Runs};
+use super::{HostSpace, NO_SLOT, Query, Run, Runs, retain};
 use crate::cpu::{Workers, make_room};
 use crate::points::{HostCloud, is_finite};
 use crate::torch::TensorExt;
@@ -29,6 +29,8 @@ pub struct HostWalk<'a, T> {
     pub(super) has_views: bool,
     /// Whether some slots within the radius are not neighbours.
     must_filter: bool,
+    /// A view keeps this many of its neighbours, those with the lowest indices.
+    pub(super) cap: usize,
     pub(super) spare_words: usize,
     pub workers: Workers,
 }
@@ -52,6 +54,7 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
         let mut host = Self {
             workers: Workers::new(false)?,
             must_filter: space.is_some() || tests_each || !records.items.is_empty(),
+            cap: usize::MAX,
             records,
             source: walk.source.on_cpu(walk.ball)?,
             space,
@@ -69,6 +72,11 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
         let is_large = count > 1024 || count * host.records.count > 1 << 22;
         host.workers = Workers::new(is_large || (host.has_views && views() > 512))?;
         Ok(host)
+    }
+
+    /// Its count notes what the cap keeps, which is less than the result will take.
+    pub(super) fn capped(self, cap: usize) -> Self {
+        Self { cap, must_filter: true, spare_words: (self.count * (cap + 2)).min(1 << 25), ..self }
     }
 
     /// The index of the query at a position, or of the last one.
@@ -154,16 +162,6 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
     /// Moves the neighbours to the front, and returns their number.
     #[inline(always)]
     fn filter(&self, query: &Query<T>, slots: &mut [u32]) -> usize {
-        #[inline(always)]
-        fn retain(slots: &mut [u32], keeps: impl Fn(usize) -> bool) -> &mut [u32] {
-            let mut kept = 0;
-            for i in 0..slots.len() {
-                let slot = slots[i];
-                slots[kept] = slot;
-                kept += usize::from(keeps(slot as usize));
-            }
-            &mut slots[..kept]
-        }
         let HostRecords { records, items, .. } = self.records;
         let slots =
             if items.is_empty() { slots } else { retain(slots, |it| items[it] == query.item) };
@@ -175,13 +173,15 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
             Exclude::LowerIndex => retain(slots, |it| index_of(&records[it]) >= query.least_index),
             _ => slots,
         };
-        let Some(space) = &self.space else { return slots.len() };
-        let confirms = |slot: usize| {
-            let measure = Metric::L2.measure(point_of(&records[slot]), query.point);
-            measure <= self.certain
-                || space.confirm(query, measure, index_of(&records[slot]) as usize)
+        let kept = match &self.space {
+            Some(space) => space.retain_confirmed(query, (records, self.certain), slots),
+            None => slots.len(),
         };
-        retain(slots, confirms).len()
+        if kept > self.cap {
+            slots[..kept]
+                .select_nth_unstable_by_key(self.cap, |&it| index_of(&records[it as usize]));
+        }
+        kept.min(self.cap)
     }
 }
 

@@ -14,7 +14,10 @@ use anyhow::Result;
 use bytemuck::Pod;
 use tch::Tensor;
 
+use super::Metric;
+use super::records::{Record, index_of, point_of};
 use crate::cpu::prefetch_address;
+use crate::points::Real;
 use crate::torch::TensorExt;
 
 pub use driver::Counted;
@@ -58,7 +61,7 @@ pub trait Runs<T>: Sync {
 }
 
 /// A [`super::Space`] on the CPU.
-pub trait HostSpace<T>: Sync {
+pub trait HostSpace<T: Real>: Sync {
     /// With `halves`, only those that are needed to find one of each pair and its mirror.
     fn views(&self, _query: &Query<T>, _halves: bool) -> u32 {
         1
@@ -69,6 +72,32 @@ pub trait HostSpace<T>: Sync {
 
     /// Decides on a hit whose measure is above `Space::certain`.
     fn confirm(&self, query: &Query<T>, measure: T, index: usize) -> bool;
+
+    /// Moves the hits that it accepts to the front, and returns their number. Each space gets its own
+    /// copy of this loop, with `confirm` inlined.
+    fn retain_confirmed(
+        &self,
+        query: &Query<T>,
+        (records, certain): (&[Record<T>], T),
+        slots: &mut [u32],
+    ) -> usize {
+        let confirms = |slot: usize| {
+            let measure = Metric::L2.measure(point_of(&records[slot]), query.point);
+            measure <= certain || self.confirm(query, measure, index_of(&records[slot]) as usize)
+        };
+        retain(slots, confirms).len()
+    }
+}
+
+#[inline(always)]
+fn retain(slots: &mut [u32], keeps: impl Fn(usize) -> bool) -> &mut [u32] {
+    let mut kept = 0;
+    for i in 0..slots.len() {
+        let slot = slots[i];
+        slots[kept] = slot;
+        kept += usize::from(keeps(slot as usize));
+    }
+    &mut slots[..kept]
 }
 
 /// A result whose rows are written by different threads, in no order.

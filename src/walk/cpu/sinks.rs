@@ -69,7 +69,8 @@ fn count_and_fill<T: Coordinate>(
     cap: Option<usize>,
 ) -> Result<(Tensor, Lists)> {
     let host = HostWalk::<T>::new(walk)?;
-    let counted = host.count(Counting { limit, by_query: true }, cap)?;
+    let host = if let Some(cap) = cap { host.capped(cap) } else { host };
+    let counted = host.count(Counting { limit, by_query: true })?;
     let mut lists = Lists::new(walk.points(), counted.pairs, listing)?;
     match listing.index_kind {
         Kind::Int64 => host.fill_lists::<u64>(&counted, listing, &mut lists)?,

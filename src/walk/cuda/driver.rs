@@ -18,6 +18,7 @@ pub const TOO_LONG: &str = "a query must have fewer than 2147483648 neighbours";
 shared_constants! {
     /// A fault that no source or space has.
     const ROW_TOO_LONG: u64 = 1 << 63;
+    pub const LIST_TILE: usize = 256;
 }
 
 kernel_struct! {
@@ -98,6 +99,7 @@ kernel_struct! {
     pub struct Fill {
         lists: DeviceLists,
         task_splits: DevicePtr<u64>,
+        tile_rows: DevicePtr<u32>,
         masks: Masks,
         /// For the sort, which finds a neighbour's point and index through its slot.
         writes_slots: bool,
@@ -112,6 +114,8 @@ pub struct Counted {
     task_splits: Option<Tensor>,
     /// Int32, without splits by query: the index of each task's query.
     pub owners: Option<Tensor>,
+    /// Int32, after a fill with views: the row of every [`LIST_TILE`]th pair.
+    pub tile_rows: Option<Tensor>,
     /// With a cap, the splits of the rows that it leaves.
     pub capped_splits: Option<Tensor>,
     /// It starts with the [`Status`].
@@ -179,7 +183,16 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
         let [row_splits, task_splits, capped_splits] =
             [by_query, by_task, capped].map(|it| it.map(|it| it.0));
         let (words, masks, limit) = (scans.words, Some(masks), counting.limit);
-        Ok(Counted { row_splits, task_splits, owners, capped_splits, words, masks, limit })
+        Ok(Counted {
+            row_splits,
+            task_splits,
+            owners,
+            tile_rows: None,
+            capped_splits,
+            words,
+            masks,
+            limit,
+        })
     }
 
     /// Waits for the device. A fault, or a count past the limit, is an error.
@@ -220,7 +233,10 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
         // The masks serve only a walk with the count's own warps, and long rows make little use of them.
         let usable =
             masks.as_ref().filter(|_| length <= LONG_ROW * self.tasks().map_or(0, |it| it.count));
+        let tile_rows = || empty(&[length.div_ceil(LIST_TILE)], Kind::Int, self.points().device);
+        counted.tile_rows = P::OnGpu::HAS_VIEWS.then(tile_rows).transpose()?;
         let fill = Fill {
+            tile_rows: DevicePtr::of_optional(counted.tile_rows.as_ref()),
             lists: on_gpu,
             task_splits: DevicePtr::of_optional(counted.task_splits.as_ref()),
             masks: usable.map_or(Masks::NONE, Masks::of),

@@ -20,7 +20,7 @@ use crate::cuda::{CudaType, Declarations, DevicePtr, Grid, Kernel, Program, Stre
 use crate::cuda::{kernel_struct, shared_constants};
 use crate::points::DeviceCloud;
 
-pub use driver::{Outcome, TOO_LONG};
+pub use driver::{LIST_TILE, Outcome, TOO_LONG};
 pub use scan::PROGRAM as SCAN_PROGRAM;
 
 /// Warps for each multiprocessor. Lanes test short runs alone, which wants the warps full; work that
