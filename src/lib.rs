@@ -46,6 +46,7 @@ fn programs() -> impl Iterator<Item = cuda::Program> {
     (PROGRAMS.iter().copied().copied())
         .chain(walk::cuda::programs::<Cells, Open>())
         .chain(walk::cuda::programs::<Cells, Periodic>())
+        .chain([periodic::cuda::walk_program()])
         .chain(clusters::cuda::walk_programs::<Open>())
         .chain(clusters::cuda::walk_programs::<Periodic>())
         .chain(compat::first_within::walk_programs())

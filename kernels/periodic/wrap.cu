@@ -30,17 +30,21 @@ DEVICE void reduce(const Basis& basis, const bool (&periodic)[3], Basis& rows, B
 #pragma unroll
     for (u32 a = 0; a < 3; ++a) {
       const u32 b = (a + 1) % 3, c = (a + 2) % 3;
-      const auto take_away = [&](f64 m, f64 n) {
-        if (!periodic[a] || (m != 0 && !periodic[b]) || (n != 0 && !periodic[c])) return;
+      // One copy of the code, since a lone thread waits for every instruction to load.
+#pragma unroll 1
+      for (u32 attempt = 0; periodic[a] && attempt < 6; ++attempt) {
+        f64 m = attempt < 4 ? 1 : -1, n = attempt % 2 ? -1 : 1;
+        if (attempt < 2) {
+          const Vector other = attempt == 0 ? rows[b] : rows[c];
+          const f64 along = rint(dot(rows[a], other) / dot(other, other));
+          m = attempt == 0 ? along : 0, n = attempt == 0 ? 0 : along;
+        }
+        if ((m != 0 && !periodic[b]) || (n != 0 && !periodic[c])) continue;
         const Vector shorter = rows[a] - m * rows[b] - n * rows[c];
-        if (!(64 * dot(shorter, shorter) < 63 * dot(rows[a], rows[a]))) return;
+        if (!(64 * dot(shorter, shorter) < 63 * dot(rows[a], rows[a]))) continue;
         const Vector steps = reduction[a] - m * reduction[b] - n * reduction[c];
-        if (largest(steps) > MAX_IMAGE_SHIFT) return;
-        reduction[a] = steps, rows[a] = offset(basis, steps), changed = true;
-      };
-      take_away(rint(dot(rows[a], rows[b]) / dot(rows[b], rows[b])), 0);
-      take_away(0, rint(dot(rows[a], rows[c]) / dot(rows[c], rows[c])));
-      take_away(1, 1), take_away(1, -1), take_away(-1, 1), take_away(-1, -1);
+        if (largest(steps) <= MAX_IMAGE_SHIFT) reduction[a] = steps, rows[a] = offset(basis, steps), changed = true;
+      }
     }
   }
 }

@@ -4,6 +4,9 @@
 #include "walk/rank.cuh"
 #include "walk/visit.cuh"
 
+// Rows with no padding, and no distances.
+constexpr bool RAGGED = OPTION == 3;
+
 // Sorts one neighbour from each lane.
 DEVICE Neighbor sort_lanes(const Views& views, Neighbor own) {
 #pragma unroll
@@ -36,15 +39,15 @@ struct Row {
 
   DEVICE Row(const Launch& launch, u32 query) : views(launch.space, query) {
     const Keep& keep = launch.sink;
-    const u64 start = keep.row_splits ? keep.row_splits[query] : (u64)query * keep.k;
+    const u64 start = RAGGED ? keep.row_splits[query] : (u64)query * keep.k;
     entries = (Entry*)keep.entries + start;
-    measures = BY_INDEX && !keep.distances ? nullptr : (Real*)keep.distances + start;
+    measures = (Real*)keep.distances + start;
   }
 
-  DEVICE Neighbor get(u32 i) const { return {BY_INDEX && !measures ? 0 : measures[i], entries[i]}; }
+  DEVICE Neighbor get(u32 i) const { return {RAGGED ? 0 : measures[i], entries[i]}; }
 
   DEVICE void set(u32 i, Neighbor neighbor) const {
-    if (!BY_INDEX || measures) measures[i] = neighbor.measure;
+    if (!RAGGED) measures[i] = neighbor.measure;
     entries[i] = neighbor.entry;
   }
 };
@@ -76,12 +79,16 @@ __device__ __noinline__ void merge(Row row, u32 kept, u32 k, Neighbor fresh) {
 }
 
 // The hits that a lane holds. Float64 leaves room for more, since fewer of its blocks fit anyway.
-constexpr u32 HELD = REAL_BITS == 64 ? 88 : WARP_SIZE, ITEMS = (HELD + WARP_SIZE - 1) / WARP_SIZE;
+constexpr u32 HELD = REAL_BITS == 64 ? 80 : WARP_SIZE, ITEMS = (HELD + WARP_SIZE - 1) / WARP_SIZE;
+
+constexpr u32 SLOT_BITS = 25;
 
 struct Keeper {
   const Launch& launch;
   const Keep& pass;
   const Query& query;
+  // Whether a held slot has its view above it, so that the lane need not merge before it moves.
+  bool packs;
   Stage<HELD + 1> stage;
   // Not counting what the stage holds.
   u32 found = 0;
@@ -89,7 +96,7 @@ struct Keeper {
   DEVICE void short_run(u32 begin, u32 length) {
     const u32 hits = test_slots(launch, query, begin, length);
     if (!stage.has_room(hits, HELD)) flush(stage.held + __popc(hits) > HELD);
-    stage.add(begin, hits);
+    stage.add(packs ? query.view << SLOT_BITS | begin : begin, hits);
   }
 
   DEVICE bool long_run(u32 owner, const Query& owners, Run run) {
@@ -109,7 +116,7 @@ struct Keeper {
   }
 
   DEVICE bool leave_view(bool moves) {
-    flush(moves && stage.held > 0);
+    flush(moves && !packs && stage.held > 0);
     // Enough to tell a truncated row, and it cannot overflow.
     found = min(found, pass.k + 1);
     return true;
@@ -125,24 +132,25 @@ struct Keeper {
     if (asks) found += stage.held, stage.held = 0;
   }
 
-  // As much of a lane's query as `Neighbor::of` reads.
+  // As much of a lane's query as `Neighbor::of` reads. Packed views are left open.
   DEVICE Query query_of(u32 owner) const {
     Query owners = {HAS_VIEWS ? Point{} : of_lane(query.point, owner)};
-    if (HAS_VIEWS) owners.view = of_lane(query.view, owner);
+    if (HAS_VIEWS) owners.view = of_lane(packs ? ~0u : query.view, owner);
     return owners;
   }
 
-  DEVICE Neighbor held_by(u32 owner, const Query& owners, const Row& row, u32 number) const {
-    return Neighbor::of(row.views, owners, load_record(launch.walk.records, stage.slot(owner, number)));
+  DEVICE Neighbor held_by(u32 owner, Query owners, const Row& row, u32 number) const {
+    u32 slot = stage.slot(owner, number);
+    if (HAS_VIEWS && owners.view == ~0u) owners.view = slot >> SLOT_BITS, slot &= (1u << SLOT_BITS) - 1;
+    return Neighbor::of(row.views, owners, load_record(launch.walk.records, slot));
   }
 
   DEVICE void merge_held(u32 owner) const {
     const Row row(launch, of_lane(query.index, owner));
     const Query owners = query_of(owner);
     const u32 before = of_lane(found, owner), held = of_lane(stage.held, owner);
-#pragma unroll
-    for (u32 first = 0; first < HELD; first += WARP_SIZE) {
-      if (first >= held) break;
+#pragma unroll 1
+    for (u32 first = 0; first < (ITEMS == 1 ? 1 : held); first += WARP_SIZE) {
       const u32 number = first + lane_id();
       merge(row, min(before + first, pass.k), pass.k, number < held ? held_by(owner, owners, row, number) : Neighbor::none());
     }
@@ -161,7 +169,7 @@ struct Keeper {
       return write_by_rank<ITEMS>(held, keys + ITEMS * (threadIdx.x - lane_id()), neighbor_at, write);
     }
     const Neighbor own = sort_lanes(row.views, lane_id() < held ? neighbor_at(lane_id()) : Neighbor::none());
-    if (!pass.row_splits || lane_id() < held) write(lane_id(), own);
+    if (!RAGGED || lane_id() < held) write(lane_id(), own);
     return true;
   }
 
@@ -176,21 +184,22 @@ struct Keeper {
         if (ITEMS == 1) written = WARP_SIZE;
       } else if (all > 0) {
         merge_held(owner);
-        for (u32 i = lane_id(); i < kept && row.measures; i += WARP_SIZE) {
+        for (u32 i = lane_id(); i < kept && !RAGGED; i += WARP_SIZE) {
           row.measures[i] = reported(pass.report, row.measures[i]);
         }
       }
-      for (u32 i = written + lane_id(); i < k && !pass.row_splits; i += WARP_SIZE) row.set(i, Neighbor::none());
+      for (u32 i = written + lane_id(); i < k && !RAGGED; i += WARP_SIZE) row.set(i, Neighbor::none());
     }
-    if (!query.exists || pass.row_splits) return;
+    if (!query.exists || RAGGED) return;
     pass.counts[query.index] = HAS_VIEWS && fault_of(launch) ? -1 : min(total, k);
     pass.truncated[query.index] = total > k;
   }
 };
 
-extern "C" __global__ void __launch_bounds__(WALK_THREADS, REAL_BITS == 32 ? 8 : 4) keep_nearest(Launch launch) {
+WALK_KERNEL(8) keep_nearest(Launch launch) {
   Task task(launch);
-  Keeper keeper = {launch, launch.sink, task.query};
+  const bool packs = HAS_VIEWS && task.end_view <= 1u << (32 - SLOT_BITS) && launch.walk.records.count < 1u << SLOT_BITS;
+  Keeper keeper = {launch, launch.sink, task.query, packs};
   if (!HAS_VIEWS || !fault_of(launch)) visit(launch, task, keeper);
   keeper.finish();
 }

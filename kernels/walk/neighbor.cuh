@@ -1,10 +1,10 @@
-// Neighbours as lists hold them, and their order. The setting OPTION is 1 to order by index alone.
+// Neighbours as lists hold them, and their order. The lowest bit of OPTION orders by index alone.
 
 #pragma once
 
 #include "walk/query.cuh"
 
-constexpr bool BY_INDEX = OPTION;
+constexpr bool BY_INDEX = OPTION & 1;
 
 // A point's index, below the number of the view that found it.
 using Entry = Pick<HAS_VIEWS, u64, u32>::Type;

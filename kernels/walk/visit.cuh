@@ -137,6 +137,7 @@ template <class Sink>
 DEVICE void visit(const Launch& launch, Task& task, Sink& sink) {
   if (!HAS_VIEWS) return (void)visit_view(launch, task, sink);
   const Query home = task.query;
+  if (!__any_sync(FULL_WARP, home.is_active)) return;
   for (u32 view = task.first_view;; ++view) {
     task.query = home;
     task.query.is_active &= view < task.end_view;

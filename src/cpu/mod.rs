@@ -3,6 +3,7 @@
 mod cgroup;
 mod memory;
 mod per_process;
+mod scattered;
 mod workers;
 
 pub use memory::{
@@ -10,6 +11,7 @@ pub use memory::{
     prefer_huge_pages, prefetch, prefetch_address, prefetch_row,
 };
 pub use per_process::PerProcess;
+pub use scattered::Scattered;
 pub use workers::Workers;
 
 /// Runs `work` with the widest vectors that are sure to pay. Only what is inlined into it gains, so

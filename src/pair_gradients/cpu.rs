@@ -7,15 +7,16 @@ use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
 use super::{Distances, Strain, Vectors};
-use crate::points::Real;
-use crate::segments::{Bins, Index, add_in_order};
+use crate::cpu::{Workers, prefetch};
+use crate::points::{Cloud, Real};
+use crate::segments::{Bins, HostIndex, HostRows, Index, add_in_order};
 use crate::torch::{TensorExt, empty};
 use crate::walk::Metric;
 
 const LOOKAHEAD: usize = 32;
 
-/// Axes that the points lack are zero.
-type Vector<T> = [T; 3];
+/// Axes that the points lack are zero. With four, one takes a register and never two cache lines.
+type Vector<T> = [T; 4];
 
 #[inline(always)]
 fn minus<T: Real>(first: Vector<T>, second: Vector<T>) -> Vector<T> {
@@ -35,11 +36,11 @@ fn totals<T: Real>(
     emit: impl Fn(Range<usize>, &mut Bins<Vector<T>>) + Sync,
 ) -> Result<Tensor> {
     let kind = if size_of::<T>() == 8 { Kind::Double } else { Kind::Float };
-    let mut totals = empty(&[count, 3], kind, Device::Cpu)?;
-    add_in_order((totals.as_mut_slice::<T>()?, 3), pairs, emit, |total, term| {
-        (0..3).for_each(|axis| total[axis] = total[axis] + term[axis]);
+    let mut totals = empty(&[count, 4], kind, Device::Cpu)?;
+    add_in_order((totals.as_mut_slice::<Vector<T>>()?, || 1), pairs, emit, |total, term| {
+        total[0] = from_fn(|axis| total[0][axis] + term[axis]);
     })?;
-    if dims == 3 { Ok(totals) } else { totals.f_narrow(1, 0, dims as i64)?.packed_copy() }
+    totals.f_narrow(1, 0, dims as i64)?.packed_copy()
 }
 
 /// The gradient of a distance in its offset, times `scale`. Equal axes share that of Linf.
@@ -47,43 +48,86 @@ fn totals<T: Real>(
 fn slope<T: Real>(metric: Metric, squared: bool, offset: Vector<T>, scale: T) -> Vector<T> {
     let (zero, two) = (T::zero(), T::of(2.0));
     if metric == Metric::L2 && squared {
-        return offset.map(|axis| axis * (two * scale));
+        return from_fn(|axis| offset[axis] * (two * scale));
     }
-    let measure = metric.measure(offset, [zero; 3]);
-    if measure == zero {
-        return [zero; 3];
-    }
+    let measure = metric.measure([offset[0], offset[1], offset[2]], [zero; 3]);
     if metric == Metric::L2 {
-        let inverse = measure.sqrt().recip();
-        return offset.map(|axis| axis * inverse * scale);
+        let (inverse, scale) =
+            if measure == zero { (zero, zero) } else { (measure.sqrt().recip(), scale) };
+        return from_fn(|axis| offset[axis] * inverse * scale);
     }
-    let counts =
-        offset.map(|axis| if metric == Metric::L1 { axis != zero } else { axis.abs() == measure });
+    let counts = offset.map(|axis| axis != zero && (metric == Metric::L1 || axis.abs() == measure));
     let sharers = if metric == Metric::L1 { 1 } else { counts.map(i64::from).iter().sum() };
     let scale = if squared { two * measure * scale } else { scale } / T::of_integer(sharers);
     from_fn(|axis| if counts[axis] { offset[axis].signum() * scale } else { zero })
 }
 
 pub fn distances<T: Real>(job: &Distances) -> Result<Tensor> {
-    let (points, gradient) = (job.points.on_cpu::<T>()?, job.gradient.as_slice::<T>()?);
-    let (index, rows, count) = (job.index.on_cpu()?, job.rows.on_cpu()?, job.points.count);
-    let (first_query, metric, squared) = (job.first_query(), job.metric, job.squared);
-    totals([count, job.points.dims], gradient.len(), |tile, bins| {
+    let Cloud { count, dims, kind, .. } = job.points;
+    // Unlike the points, this copy lies in huge pages.
+    let (mut padded, given) = (empty(&[count, 4], kind, Device::Cpu)?, job.points.on_cpu::<T>()?);
+    let points = padded.as_mut_slice::<Vector<T>>()?;
+    Workers::new(count > 1 << 16)?.for_each(
+        points.chunks_mut(1 << 14).zip((0..).step_by(1 << 14)),
+        |(points, first)| {
+            for (point, index) in points.iter_mut().zip(first..) {
+                let [x, y, z] = given.point(index);
+                *point = [x, y, z, T::zero()];
+            }
+        },
+    );
+    let (points, gradient, first_query) =
+        (&*points, job.gradient.as_slice::<T>()?, job.first_query());
+    let terms = Terms { points, gradient, rows: job.rows.on_cpu()?, first_query };
+    let (index, metric, squared) = (job.index.on_cpu()?, job.metric, job.squared);
+    // The usual case gets a loop of its own, with no branch.
+    totals([count, dims], gradient.len(), |tile, bins| match (index, metric, squared) {
+        (HostIndex::Narrow(entries), Metric::L2, false) => {
+            let point_at =
+                |pair| entries.get(pair).map_or(usize::MAX, |&point: &i32| point as usize);
+            terms.emit(tile, bins, point_at, |offset, scale| {
+                slope(Metric::L2, false, offset, scale)
+            });
+        }
+        _ => terms.emit(
+            tile,
+            bins,
+            |pair| index.at(pair),
+            |offset, scale| slope(metric, squared, offset, scale),
+        ),
+    })
+}
+
+#[derive(Clone, Copy)]
+struct Terms<'a, T> {
+    points: &'a [Vector<T>],
+    gradient: &'a [T],
+    rows: HostRows<'a>,
+    first_query: usize,
+}
+
+impl<T: Real> Terms<'_, T> {
+    fn emit(
+        self,
+        tile: Range<usize>,
+        bins: &mut Bins<Vector<T>>,
+        point_at: impl Fn(usize) -> usize,
+        slope: impl Fn(Vector<T>, T) -> Vector<T>,
+    ) {
+        let Self { points, gradient, rows, first_query } = self;
         for (row, pairs) in rows.pieces(tile).filter(|(_, pairs)| !pairs.is_empty()) {
-            let (query, mut own) = (points.point(first_query + row), [T::zero(); 3]);
-            for pair in pairs {
-                points.prefetch(index.at(pair + LOOKAHEAD).min(count));
-                let point = index.at(pair);
-                if point < count {
-                    let term =
-                        slope(metric, squared, minus(points.point(point), query), gradient[pair]);
-                    bins.add(point, term);
+            let (query, mut own) = (points[first_query + row], [T::zero(); 4]);
+            for (pair, &scale) in pairs.clone().zip(&gradient[pairs]) {
+                prefetch(points, point_at(pair + LOOKAHEAD).min(points.len()));
+                if let Some(&point) = points.get(point_at(pair)) {
+                    let term = slope(minus(point, query), scale);
+                    bins.add(point_at(pair), term);
                     own = minus(own, term);
                 }
             }
             bins.add(first_query + row, own);
         }
-    })
+    }
 }
 
 pub fn vectors<T: Real>(job: &Vectors, j: &Index) -> Result<Tensor> {
@@ -106,7 +150,7 @@ pub fn vectors<T: Real>(job: &Vectors, j: &Index) -> Result<Tensor> {
             if let Some((point, own)) = run.take_if(|(point, _)| *point != from) {
                 bins.add(point, own);
             }
-            run = Some((from, minus(run.map_or([T::zero(); 3], |(_, own)| own), term)));
+            run = Some((from, minus(run.map_or([T::zero(); 4], |(_, own)| own), term)));
         }
         run.into_iter().for_each(|(point, own)| bins.add(point, own));
     })
@@ -127,13 +171,13 @@ pub fn strain<T: Real>(job: &Strain) -> Result<Tensor> {
         let mut run = None;
         for pair in tile {
             let shift = vector_at(shifts, dims, pair);
-            if shift == [0; 3] {
+            if shift == [0; 4] {
                 continue;
             }
             let lattice = batch.map_or(0, |batch| batch.at(i.at(pair)));
             if lattice < *boxes {
                 flush(run.take_if(|(other, _)| *other != lattice));
-                let (_, sums) = run.get_or_insert((lattice, [[0.0; 3]; 3]));
+                let (_, sums) = run.get_or_insert((lattice, [[0.0; 4]; 3]));
                 let term = vector_at(gradient, dims, pair).map(T::widened);
                 *sums =
                     from_fn(|row| from_fn(|it| sums[row][it] + f64::from(shift[row]) * term[it]));

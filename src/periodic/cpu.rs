@@ -10,10 +10,10 @@ use super::lattice::{Shift, Vector, dot};
 use super::space::HostPeriodic;
 use super::{Pairs, Periodic, Plan};
 use crate::cells::Cells;
-use crate::cpu::make_room;
+use crate::cpu::{Scattered, make_room};
 use crate::points::{Cloud, Real};
 use crate::torch::{TensorExt, empty};
-use crate::walk::cpu::{Counted, Finder, HostWalk, Query, Scattered, keep_least};
+use crate::walk::cpu::{Counted, Finder, HostWalk, Query, keep_least};
 use crate::walk::records::index_of;
 use crate::walk::{Order, Walk};
 

@@ -1,5 +1,7 @@
 //! Reading rows. Values are only bytes here, so any dtype serves.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use anyhow::{Context, Result};
 use tch::{Device, Tensor};
 
@@ -21,7 +23,7 @@ pub const GATHER: Operator = Operator {
         let mut index =
             Index::new("index", call.get("index")?, row_count(values)? as usize)?.beside(values)?;
         if call.get("strict")? {
-            index = index.strict().map_err(IndexError)?;
+            index = index.strict_as_read();
         }
         Ok(vec![gather(values, &index, call.get("fill")?)?])
     },
@@ -33,6 +35,7 @@ pub fn gather(values: &Tensor, index: &Index, filler: &Value) -> Result<Tensor> 
     let mut result = empty_as(&extents(&[index.shape(), row_shape]), values, device)?;
     let bytes = result.addresses().len();
     if bytes == 0 {
+        index.check().map_err(IndexError)?;
         index.assert_on_device()?;
         return Ok(result);
     }
@@ -46,7 +49,9 @@ pub fn gather(values: &Tensor, index: &Index, filler: &Value) -> Result<Tensor> 
             stride,
             pattern,
         };
-        rows.copy(result.as_mut_slice()?, row_bytes)?;
+        if !rows.copy(result.as_mut_slice()?, row_bytes)? {
+            index.check().map_err(IndexError)?;
+        }
         return Ok(result);
     }
 
@@ -91,6 +96,7 @@ fn span_of_rows(values: &Tensor, row_bytes: usize) -> Result<(Tensor, usize)> {
     Ok((values.f_as_strided([length], [1], None)?, stride as usize * element))
 }
 
+#[derive(Clone, Copy)]
 struct HostGather<'a> {
     span: &'a [u8],
     index: HostIndex<'a>,
@@ -100,36 +106,66 @@ struct HostGather<'a> {
 }
 
 impl HostGather<'_> {
-    fn copy(&self, result: &mut [u8], row_bytes: usize) -> Result<()> {
+    /// Returns whether every entry was a row or -1.
+    fn copy(&self, result: &mut [u8], row_bytes: usize) -> Result<bool> {
         let workers = Workers::new(result.len() / row_bytes * (row_bytes + 64) >= 1 << 20)?;
-        let rows = (1usize << 18).div_ceil(row_bytes + 64);
+        let (rows, is_good) = ((1usize << 19).div_ceil(row_bytes + 64), AtomicBool::new(true));
         let tasks = result.chunks_mut(rows * row_bytes).zip((0..).step_by(rows));
-        // A constant width turns each copy from a call into moves.
-        workers.for_each(tasks, |(result, first)| match row_bytes {
-            1 => self.copy_rows(result, first, 1),
-            2 => self.copy_rows(result, first, 2),
-            4 => self.copy_rows(result, first, 4),
-            8 => self.copy_rows(result, first, 8),
-            12 => self.copy_rows(result, first, 12),
-            16 => self.copy_rows(result, first, 16),
-            _ => self.copy_rows(result, first, row_bytes),
+        workers.for_each(tasks, |(result, first)| {
+            let all_good = match self.index {
+                HostIndex::Narrow(entries) => {
+                    self.copy_any_rows(result, &entries[first..], row_bytes)
+                }
+                HostIndex::Wide(entries) => {
+                    self.copy_any_rows(result, &entries[first..], row_bytes)
+                }
+            };
+            is_good.fetch_and(all_good, Relaxed);
         });
-        Ok(())
+        Ok(is_good.into_inner())
+    }
+
+    /// A constant width turns each copy from a call into moves.
+    fn copy_any_rows(
+        &self,
+        result: &mut [u8],
+        entries: &[impl Copy + Into<i64>],
+        width: usize,
+    ) -> bool {
+        match width {
+            1 => self.copy_rows(result, entries, 1),
+            2 => self.copy_rows(result, entries, 2),
+            4 => self.copy_rows(result, entries, 4),
+            8 => self.copy_rows(result, entries, 8),
+            12 => self.copy_rows(result, entries, 12),
+            16 => self.copy_rows(result, entries, 16),
+            _ => self.copy_rows(result, entries, width),
+        }
     }
 
     #[inline(always)]
-    fn copy_rows(&self, result: &mut [u8], first: usize, width: usize) {
-        let Self { span, index, limit, stride, pattern } = *self;
-        for (position, result) in (first..).zip(result.chunks_exact_mut(width)) {
-            // The processor's own lookahead reaches as far for rows that take one move.
-            if width > 8 {
-                prefetch_row(span, index.at(position + LOOKAHEAD).wrapping_mul(stride), width);
+    fn copy_rows(
+        &self,
+        result: &mut [u8],
+        entries: &[impl Copy + Into<i64>],
+        width: usize,
+    ) -> bool {
+        let (Self { span, limit, stride, pattern, .. }, mut is_good) = (*self, true);
+        for (position, (result, &entry)) in result.chunks_exact_mut(width).zip(entries).enumerate()
+        {
+            // The processor's own lookahead reaches as far for short rows.
+            if let Some(&ahead) = entries.get(position + LOOKAHEAD).filter(|_| width > 16) {
+                prefetch_row(span, (ahead.into() as usize).wrapping_mul(stride), width);
             }
-            match index.at(position) {
-                row if row < limit => result.copy_from_slice(&span[row * stride..][..width]),
-                _ => result.chunks_mut(16).for_each(|it| it.copy_from_slice(&pattern[..it.len()])),
+            let row = entry.into() as usize;
+            if row < limit {
+                result.copy_from_slice(&span[row * stride..][..width]);
+            } else {
+                result.chunks_mut(16).for_each(|it| it.copy_from_slice(&pattern[..it.len()]));
+                is_good &= row == usize::MAX;
             }
         }
+        is_good
     }
 }
 

@@ -144,7 +144,7 @@ fn add_on_cpu<T: Real>(
     let (index, rows) = (pairs.index.on_cpu()?, pairs.rows.on_cpu()?);
     let (weight, limit) = (host_weights::<T>(weights)?, pairs.index.limit);
     add_in_order(
-        (result.as_mut_slice::<T>()?, channels),
+        (result.as_mut_slice::<T>()?, || channels),
         pairs.index.length,
         |tile, bins| {
             for (row, pairs) in rows.pieces(tile) {

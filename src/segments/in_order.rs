@@ -7,13 +7,14 @@
 use std::ops::Range;
 
 use anyhow::Result;
+use bytemuck::Pod;
 
-use crate::cpu::{Workers, prefetch_row, vectorized};
+use crate::cpu::{Scattered, Workers, vectorized};
 
 /// The pairs of a tile. It is even, which keeps a pair beside its mirror.
 const TILE: usize = 1 << 14;
 /// The tiles of a round, for each thread.
-const TILES: usize = 4;
+const TILES: usize = 2;
 /// Blocks of this many rows are dealt to the owners in turn, so that nearby pairs busy them all.
 const BLOCK: usize = 64;
 const LOOKAHEAD: usize = 24;
@@ -36,9 +37,10 @@ impl<Term> Bins<Term> {
 }
 
 /// Sets `totals`, rows of `width` elements, to zero. Then `emit` says what each tile of the pairs
-/// adds, and `apply` adds one term to its row. `width` is not zero.
-pub fn add_in_order<T: Copy + Default + Send, Term: Copy + Send + Sync>(
-    (totals, width): (&mut [T], usize),
+/// adds, and `apply` adds one term to its row. `width` is not zero, and a function, so that a constant
+/// one reaches the inner loop.
+pub fn add_in_order<T: Pod + Default + Send, Term: Copy + Send + Sync>(
+    (totals, width): (&mut [T], impl Fn() -> usize + Sync),
     pairs: usize,
     emit: impl Fn(Range<usize>, &mut Bins<Term>) + Sync,
     apply: impl Fn(&mut [T], Term) + Sync,
@@ -46,11 +48,8 @@ pub fn add_in_order<T: Copy + Default + Send, Term: Copy + Send + Sync>(
     let workers = Workers::new(pairs > 2 * TILE || totals.len() > 1 << 20)?;
     workers.for_each(totals.chunks_mut(1 << 18), |totals| totals.fill(T::default()));
     let owners = workers.count().next_power_of_two();
-    let mut owned: Vec<Vec<&mut [T]>> = (0..owners).map(|_| Vec::new()).collect();
-    for (number, block) in totals.chunks_mut(BLOCK * width).enumerate() {
-        owned[number % owners].push(block);
-    }
-    let place = |row: u32| (row as usize / BLOCK >> owners.ilog2(), row as usize % BLOCK * width);
+    let totals = Scattered::of_slice(totals);
+    let elements = |row: u32| row as usize * width()..(row as usize + 1) * width();
 
     let tiles = if owners == 1 { 1 } else { TILES * workers.count() };
     let mut bins: Vec<_> = (0..tiles).map(|_| Bins(vec![Bin(Vec::new()); owners])).collect();
@@ -60,18 +59,17 @@ pub fn add_in_order<T: Copy + Default + Send, Term: Copy + Send + Sync>(
             bins.0.iter_mut().for_each(|bin| bin.0.clear());
             emit(first..pairs.min(first + TILE), bins);
         });
-        workers.for_each(owned.iter_mut().enumerate(), |(owner, blocks)| {
+        workers.for_each(0..owners, |owner| {
             vectorized(
                 #[inline(always)]
                 || {
                     for Bin(terms) in bins.iter().map(|bins| &bins.0[owner]) {
                         for (number, &(row, term)) in terms.iter().enumerate() {
                             if let Some(&(ahead, _)) = terms.get(number + LOOKAHEAD) {
-                                let (block, start) = place(ahead);
-                                prefetch_row(blocks[block], start, width);
+                                totals.prefetch_row(elements(ahead));
                             }
-                            let (block, start) = place(row);
-                            apply(&mut blocks[block][start..][..width], term);
+                            // SAFETY: `Bins::add` gives a row to one owner, which one thread runs.
+                            apply(unsafe { totals.row(elements(row)) }, term);
                         }
                     }
                 },

@@ -31,9 +31,18 @@ impl Index {
 
     /// Refuses an entry that is neither a row nor -1: here on the CPU, and on CUDA with an assertion
     /// in the kernel that reads it.
-    pub fn strict(mut self) -> Result<Self> {
-        self.is_strict = true;
-        if self.device() == Device::Cpu {
+    pub fn strict(self) -> Result<Self> {
+        let index = self.strict_as_read();
+        index.check().map(|()| index)
+    }
+
+    /// As `strict`, for a reader on the CPU that calls `check` if it meets such an entry.
+    pub fn strict_as_read(self) -> Self {
+        Self { is_strict: true, ..self }
+    }
+
+    pub fn check(&self) -> Result<()> {
+        if self.is_strict && self.device() == Device::Cpu {
             let limit = self.limit as i64;
             let bad = match self.on_cpu()? {
                 HostIndex::Narrow(entries) => first_bad(entries, limit),
@@ -43,7 +52,7 @@ impl Index {
                 bail!("index must be from -1 to {}, got {entry}, which is out of range", limit - 1);
             }
         }
-        Ok(self)
+        Ok(())
     }
 
     /// Checks that it is on the device of the argument `values`.

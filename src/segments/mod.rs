@@ -16,7 +16,7 @@ mod values;
 
 pub use in_order::{Bins, add_in_order};
 pub use index::{DeviceIndex, HostIndex, Index};
-pub use rows::{DeviceRows, Rows};
+pub use rows::{DeviceRows, HostRows, Rows};
 pub use values::Values;
 
 use crate::torch::Operator;

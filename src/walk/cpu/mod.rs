@@ -7,18 +7,9 @@ mod finder;
 mod scan;
 mod sinks;
 
-use std::marker::PhantomData;
-use std::ops::Range;
-
-use anyhow::Result;
-use bytemuck::Pod;
-use tch::Tensor;
-
 use super::Metric;
 use super::records::{Record, index_of, point_of};
-use crate::cpu::prefetch_address;
 use crate::points::Real;
-use crate::torch::TensorExt;
 
 pub use driver::Counted;
 pub use finder::{Finder, HostWalk};
@@ -98,42 +89,4 @@ fn retain(slots: &mut [u32], keeps: impl Fn(usize) -> bool) -> &mut [u32] {
         kept += usize::from(keeps(slot as usize));
     }
     &mut slots[..kept]
-}
-
-/// A result whose rows are written by different threads, in no order.
-pub struct Scattered<'a, T> {
-    all: *mut [T],
-    tensor: PhantomData<&'a mut [T]>,
-}
-
-// SAFETY: threads reach the elements only through `row`, whose callers keep them apart.
-unsafe impl<T: Send> Sync for Scattered<'_, T> {}
-
-impl<'a, T: Pod> Scattered<'a, T> {
-    pub fn new(tensor: &'a mut Tensor) -> Result<Self> {
-        Ok(Self { all: tensor.as_mut_slice()?, tensor: PhantomData })
-    }
-
-    /// # Safety
-    /// No other row that overlaps this one may be in use.
-    #[expect(clippy::mut_from_ref)]
-    #[inline(always)]
-    pub unsafe fn row(&self, range: Range<usize>) -> &mut [T] {
-        assert!(range.start <= range.end && range.end <= self.all.len());
-        // SAFETY: the range is within the slice, and the caller has it to itself.
-        unsafe {
-            std::slice::from_raw_parts_mut(self.all.cast::<T>().add(range.start), range.len())
-        }
-    }
-
-    #[inline(always)]
-    pub fn prefetch(&self, range: Range<usize>) {
-        let per_line = 64 / size_of::<T>();
-        if self.all.len() > 0 {
-            for line in 0..4 {
-                let element = range.end.min(range.start + line * per_line);
-                prefetch_address(self.all.cast::<T>().wrapping_add(element));
-            }
-        }
-    }
 }

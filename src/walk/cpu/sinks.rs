@@ -7,9 +7,9 @@ use bytemuck::Pod;
 use tch::{Device, Kind, Tensor};
 
 use super::driver::Counted;
-use super::{AHEAD, Coordinate, Finder, HostWalk, Query, Scattered};
+use super::{AHEAD, Coordinate, Finder, HostWalk, Query};
 use crate::bucket_sort;
-use crate::cpu::make_room;
+use crate::cpu::{Scattered, make_room};
 use crate::torch::{TensorExt, empty};
 use crate::walk::records::index_of;
 use crate::walk::{

@@ -130,6 +130,18 @@ impl Counted {
         Outcome { status: DevicePtr::of(&self.words), most_pairs: self.limit.most }
     }
 
+    pub fn on_gpu(&self, lists: &Lists, listing: Listing) -> DeviceLists {
+        DeviceLists {
+            row_splits: DevicePtr::of_optional(self.row_splits.as_ref()),
+            index: DevicePtr::of(&lists.index),
+            distances: DevicePtr::of_optional(listing.distances.map(|_| &lists.distances)),
+            outcome: self.outcome(),
+            length: lists.index.numel() as u64,
+            report: listing.distances.unwrap_or(Report::Measure) as u32,
+            is_int64: listing.index_kind == Kind::Int64,
+        }
+    }
+
     /// For a kernel to find the row of each of the first `length` pairs.
     pub fn rows(&self, length: usize) -> DeviceRows {
         let splits = self.row_splits.as_ref().or(self.task_splits.as_ref());
@@ -142,7 +154,11 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
     pub fn count_on_gpu(&self, counting: Counting, cap: Option<usize>) -> Result<Counted> {
         let (device, queries) = (self.points().device, self.query_count());
         let (stream, tasks) = (self.stream()?, self.tasks()?);
-        let mut scans = Scans::new(device, Status::WORDS, &[queries, queries, tasks.count])?;
+        let mut scans =
+            Scans::new(device, Status::WORDS, &[queries, queries, queries, tasks.count])?;
+        if P::OnGpu::HAS_VIEWS {
+            self.further_views(Some(&mut scans))?;
+        }
         let mut scan_if = |wanted: bool, rows| wanted.then(|| scans.next(rows)).transpose();
         let by_query = scan_if(counting.by_query || !tasks.are_split, queries)?;
         let (by_task, capped) =
@@ -221,15 +237,7 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
         if length == 0 {
             return Ok(lists);
         }
-        let on_gpu = DeviceLists {
-            row_splits: DevicePtr::of_optional(counted.row_splits.as_ref()),
-            index: DevicePtr::of(&lists.index),
-            distances: DevicePtr::of_optional(listing.distances.map(|_| &lists.distances)),
-            outcome: counted.outcome(),
-            length: length as u64,
-            report: listing.distances.unwrap_or(Report::Measure) as u32,
-            is_int64: listing.index_kind == Kind::Int64,
-        };
+        let on_gpu = counted.on_gpu(&lists, listing);
         // The masks serve only a walk with the count's own warps, and long rows make little use of them.
         let usable =
             masks.as_ref().filter(|_| length <= LONG_ROW * self.tasks().map_or(0, |it| it.count));

@@ -22,6 +22,7 @@ use crate::points::DeviceCloud;
 
 pub use driver::{LIST_TILE, Outcome, TOO_LONG};
 pub use scan::PROGRAM as SCAN_PROGRAM;
+pub use sort::{SortRows, sorts_row_by_row};
 
 /// Warps for each multiprocessor. Lanes test short runs alone, which wants the warps full; work that
 /// a warp does for one query at a time wants many of them.
@@ -199,45 +200,55 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
         })
     }
 
-    fn further_views(&self) -> Result<&Tensor> {
+    /// `scans` has room for one of the queries, or else this takes its own.
+    fn further_views(&self, scans: Option<&mut Scans>) -> Result<&Tensor> {
         if let Some(sums) = self.further_views.get() {
             return Ok(sums);
         }
-        let mut scans = Scans::new(self.points().device, 0, &[self.query_count()])?;
-        let (sums, scan, grid) = scans.next(self.query_count())?;
+        let (device, count, mut own) = (self.points().device, self.query_count(), None);
+        let scans = match scans {
+            Some(scans) => scans,
+            None => own.insert(Scans::new(device, 0, &[count])?),
+        };
+        let (sums, scan, grid) = scans.next(count)?;
         self.launch_in(SumViews { scan }, false, grid)?;
         Ok(self.further_views.get_or_init(|| sums))
     }
 
     /// Walks with a sink. `warps` is how many each multiprocessor should get before a warp takes 32
     /// tasks.
-    pub fn launch<K: Sink>(&self, sink: K, option: bool, warps: usize) -> Result<()> {
+    pub fn launch<K: Sink>(&self, sink: K, option: impl Into<u32>, warps: usize) -> Result<()> {
         let tasks = Some(self.tasks()?).filter(|tasks| K::SPLITS && tasks.are_split);
         let mut walk = self.on_gpu();
         if let Some(Tasks { count, parts, spare_shares, .. }) = tasks {
             (walk.task_count, walk.parts, walk.spare_shares) =
                 (count as u32, parts as u32, spare_shares as u32);
             if P::OnGpu::HAS_VIEWS {
-                walk.further_views = DevicePtr::of(self.further_views()?);
+                walk.further_views = DevicePtr::of(self.further_views(None)?);
             }
         }
         let wanted_warps = (self.stream()?.multiprocessors() * warps) as u32;
         walk.tasks_per_warp =
             (1 << (walk.task_count / wanted_warps).max(1).ilog2()).clamp(MIN_TASKS_PER_WARP, 32);
         let threads = 32 * walk.task_count.div_ceil(walk.tasks_per_warp) as usize;
-        self.run(walk, sink, [tasks.is_some(), option], Grid::covering(threads, WALK_THREADS))
+        self.run(
+            walk,
+            sink,
+            [tasks.is_some().into(), option.into()],
+            Grid::covering(threads, WALK_THREADS),
+        )
     }
 
     /// For a kernel that reads the queries or the space, but takes no tasks.
-    fn launch_in<K: Sink>(&self, sink: K, option: bool, grid: Grid) -> Result<()> {
-        self.run(self.on_gpu(), sink, [false, option], grid)
+    fn launch_in<K: Sink>(&self, sink: K, option: impl Into<u32>, grid: Grid) -> Result<()> {
+        self.run(self.on_gpu(), sink, [0, option.into()], grid)
     }
 
     fn run<K: Sink>(
         &self,
         walk: DeviceWalk,
         sink: K,
-        [split, option]: [bool; 2],
+        [split, option]: [u32; 2],
         grid: Grid,
     ) -> Result<()> {
         let points = self.points();
@@ -248,8 +259,8 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             self.ball.metric as u32,
             points.is_batched().into(),
             exclude as u32,
-            split.into(),
-            option.into(),
+            split,
+            option,
         ];
         let launch = Launch {
             walk,

@@ -15,6 +15,8 @@ use crate::walk::{
 
 /// Keeping a longer row sorted costs more than listing its pairs and sorting them once.
 const LONGEST_KEPT_ROW: usize = 256;
+/// An option of `walk/nearest.cu`.
+const RAGGED_BY_INDEX: u32 = 3;
 
 kernel_struct! {
     pub struct QueryKeys {
@@ -91,7 +93,7 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
                 k: most as u32,
                 report: Report::Measure as u32,
             };
-            self.launch(keep, true, MANY_WARPS)?;
+            self.launch(keep, RAGGED_BY_INDEX, MANY_WARPS)?;
             return Ok((splits, index));
         }
 

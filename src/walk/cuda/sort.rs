@@ -4,7 +4,7 @@ use anyhow::Result;
 use tch::Kind;
 
 use super::driver::DeviceLists;
-use super::{SpaceOnGpu, scan, sink};
+use super::{Sink, SpaceOnGpu, scan, sink};
 use crate::bucket_sort::cuda::{Sort, SortKeys};
 use crate::cuda::{DevicePtr, Grid, kernel_struct, shared_constants};
 use crate::points::MAX_POINTS;
@@ -26,7 +26,7 @@ shared_constants! {
 
 kernel_struct! {
     pub struct SortRows: constants, scan::constants {
-        lists: DeviceLists,
+        pub lists: DeviceLists,
     }
 }
 
@@ -48,8 +48,18 @@ kernel_struct! {
 
 sink!(SortList, "next_list_keys" in "walk/sort_list.cu", splits: false);
 
+/// A warp or a block sorts each row, unless the `longest` would then hold up the device.
+pub fn sorts_row_by_row(longest: usize, pairs: usize) -> bool {
+    longest * BLOCK_SLOWNESS < pairs || pairs > MAX_POINTS
+}
+
 impl<S: Source, P: Space> Walk<'_, S, P> {
-    /// A warp or a block sorts each row, unless the `longest` would then hold up the device.
+    /// For a kernel that calls `sort_each_row` of `kernels/walk/sort_rows.cuh`. Its `option` is even.
+    pub fn launch_on_rows(&self, sink: impl Sink, order: Order, option: u32) -> Result<()> {
+        let grid = Grid::covering(32 * self.query_count(), ROW_SORT_THREADS);
+        self.launch_in(sink, option | u32::from(order == Order::Index), grid)
+    }
+
     pub(super) fn sort(
         &self,
         (lists, sorted): (&Lists, DeviceLists),
@@ -58,9 +68,8 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
         order: Order,
     ) -> Result<()> {
         let (points, pairs, by_index) = (self.points(), lists.index.numel(), order == Order::Index);
-        if longest * BLOCK_SLOWNESS < pairs || pairs > MAX_POINTS {
-            let grid = Grid::covering(32 * self.query_count(), ROW_SORT_THREADS);
-            return self.launch_in(SortRows { lists: sorted }, by_index, grid);
+        if sorts_row_by_row(longest, pairs) {
+            return self.launch_on_rows(SortRows { lists: sorted }, order, 0);
         }
 
         // The bucket sort is stable, so it takes the least significant word first.

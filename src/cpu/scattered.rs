@@ -1,0 +1,62 @@
+//! Memory that several threads write, each in its own places.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use anyhow::Result;
+use bytemuck::Pod;
+use tch::Tensor;
+
+use super::prefetch_address;
+use crate::torch::TensorExt;
+
+/// A result whose rows are written by different threads, in no order.
+pub struct Scattered<'a, T> {
+    all: *mut [T],
+    tensor: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: threads reach the elements only through `row`, whose callers keep them apart.
+unsafe impl<T: Send> Sync for Scattered<'_, T> {}
+
+impl<'a, T: Pod> Scattered<'a, T> {
+    pub fn new(tensor: &'a mut Tensor) -> Result<Self> {
+        tensor.as_mut_slice().map(Self::of_slice)
+    }
+
+    pub fn of_slice(all: &'a mut [T]) -> Self {
+        Self { all, tensor: PhantomData }
+    }
+
+    /// As `prefetch`, for rows that all have one length, which then decides the number of lines.
+    #[inline(always)]
+    pub fn prefetch_row(&self, range: Range<usize>) {
+        let first = self.all.cast::<T>().wrapping_add(range.start).cast::<u8>();
+        for line in 0..((range.end - range.start) * size_of::<T>()).div_ceil(64).min(8) {
+            prefetch_address(first.wrapping_add(64 * line));
+        }
+    }
+
+    /// # Safety
+    /// No other row that overlaps this one may be in use.
+    #[expect(clippy::mut_from_ref)]
+    #[inline(always)]
+    pub unsafe fn row(&self, range: Range<usize>) -> &mut [T] {
+        assert!(range.start <= range.end && range.end <= self.all.len());
+        // SAFETY: the range is within the slice, and the caller has it to itself.
+        unsafe {
+            std::slice::from_raw_parts_mut(self.all.cast::<T>().add(range.start), range.len())
+        }
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, range: Range<usize>) {
+        let per_line = 64 / size_of::<T>();
+        if self.all.len() > 0 {
+            for line in 0..4 {
+                let element = range.end.min(range.start + line * per_line);
+                prefetch_address(self.all.cast::<T>().wrapping_add(element));
+            }
+        }
+    }
+}
