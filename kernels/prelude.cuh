@@ -21,8 +21,14 @@ struct Array {
   DEVICE const T& operator[](int i) const { return items[i]; }
 };
 
-template <bool FIRST, class A, class B> struct Pick { using Type = A; };
-template <class A, class B> struct Pick<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B>
+struct Pick {
+  using Type = A;
+};
+template <class A, class B>
+struct Pick<false, A, B> {
+  using Type = B;
+};
 
 constexpr u32 WARP_SIZE = 32;
 constexpr u32 FULL_WARP = 0xffffffffu;
@@ -32,8 +38,8 @@ DEVICE u32 lanes_below() { return (1u << lane_id()) - 1; }
 DEVICE u64 thread_id() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
 DEVICE u64 thread_count() { return (u64)gridDim.x * blockDim.x; }
 
-// The two sides of `Kernels::launch_early`. What the previous kernel wrote is visible after the wait,
-// though not to `__ldg`, whose memory must not change while its kernel exists.
+// The two sides of `Kernels::launch_early`. What the previous kernel wrote is visible after the
+// wait, though not to `__ldg`, whose memory must not change while its kernel exists.
 DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

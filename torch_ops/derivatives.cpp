@@ -50,7 +50,8 @@ class Backward final : public autograd::Node {
       : rule_(rule), name_(name) {
     for (const auto& operand : operands.all) {
       const c10::IValue& value = operand.second;
-      if (value.isInt() || value.isSymInt() || value.isBool() || value.isString()) others_.all.push_back(operand);
+      if (value.isInt() || value.isSymInt() || value.isBool() || value.isString())
+        others_.all.push_back(operand);
     }
     for (const auto saved : rule.saved) {
       const Tensor tensor = operands.tensor(saved);
@@ -88,7 +89,8 @@ class Backward final : public autograd::Node {
     const auto pass = [&](std::string_view name, const c10::IValue& value) {
       names.push_back(name);
       values.push_back(value);
-      types.push_back(value.isTensor() ? at::TypePtr(at::TensorType::get()) : at::SymIntType::get());
+      types.push_back(value.isTensor() ? at::TypePtr(at::TensorType::get())
+                                       : at::SymIntType::get());
     };
     for (auto& [name, value] : others_.all) {
       if (value.isBool() || value.isString()) {
@@ -113,10 +115,13 @@ class Backward final : public autograd::Node {
       return input_gradients(rule, operands, gradients[0], wanted);
     };
     const auto& python = compiled::getPyCompilerInterface();
-    const std::string bound = python->bind_function(swap.get_py_compiler(), "SpatialHashBackward", backward, types, true, true);
-    const auto metadata = compiled::IValuePacker<std::vector<std::optional<autograd::InputMetadata>>>::pack(
-        compiled::get_input_metadata(next_edges()));
-    return python->call_function(swap.get_py_compiler(), "apply_functional", bound, gradients, values, metadata);
+    const std::string bound = python->bind_function(swap.get_py_compiler(), "SpatialHashBackward",
+                                                    backward, types, true, true);
+    const auto metadata =
+        compiled::IValuePacker<std::vector<std::optional<autograd::InputMetadata>>>::pack(
+            compiled::get_input_metadata(next_edges()));
+    return python->call_function(swap.get_py_compiler(), "apply_functional", bound, gradients,
+                                 values, metadata);
   }
 
  private:
@@ -128,7 +133,8 @@ class Backward final : public autograd::Node {
     const std::lock_guard lock(mutex_);
     Operands operands = others_;
     for (size_t i = 0; i < saved_.size(); ++i) {
-      if (Tensor tensor = saved_[i].unpack(); tensor.defined()) operands.set(rule_.saved[i], std::move(tensor));
+      if (Tensor tensor = saved_[i].unpack(); tensor.defined())
+        operands.set(rule_.saved[i], std::move(tensor));
     }
     return operands;
   }
@@ -168,11 +174,13 @@ class AutogradKernel final : public c10::OperatorKernel {
  public:
   explicit AutogradKernel(const Rule& rule) : rule_(rule) {}
 
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
     const c10::FunctionSchema& schema = op.schema();
     const size_t first = stack->size() - schema.arguments().size();
     const auto is_tracked = [](const c10::IValue& value) {
-      return value.isTensor() && (needs_gradient(value.toTensor()) || has_tangent(value.toTensor()));
+      return value.isTensor() &&
+             (needs_gradient(value.toTensor()) || has_tangent(value.toTensor()));
     };
     Operands operands;
     const auto name_stack = [&](const std::vector<c10::Argument>& declared) {

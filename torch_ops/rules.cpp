@@ -19,7 +19,9 @@ const IValue none;
 
 // The first result of one of our operators.
 Tensor call(const std::string& name, torch::jit::Stack stack) {
-  c10::Dispatcher::singleton().findSchemaOrThrow(("spatial_hash::" + name).c_str(), "").callBoxed(stack);
+  c10::Dispatcher::singleton()
+      .findSchemaOrThrow(("spatial_hash::" + name).c_str(), "")
+      .callBoxed(stack);
   return stack[0].toTensor();
 }
 
@@ -59,7 +61,8 @@ Tensor scatter_backward(const Operands& x, const Tensor& gradient, size_t) {
 Tensor scatter_alike(const Operands& x, const Tensor& values, size_t) {
   const std::string_view reduce = x["reduce"].toStringView();
   const Tensor index = x.tensor("index"), sources = x.tensor("detail");
-  if (reduce == "sum" || reduce == "mean") return call("_scatter", {values, index, x["size"], x["reduce"]});
+  if (reduce == "sum" || reduce == "mean")
+    return call("_scatter", {values, index, x["size"], x["reduce"]});
   // Position -1 reads a row of zeros.
   auto shape = sources.sym_sizes().vec();
   shape[0] = index.sym_numel();
@@ -72,7 +75,8 @@ Tensor gather_sum(const Operands& x, const IValue& values, const IValue& weights
   return call("_gather_sum", {values, x["index"], weights, x["row_splits"]});
 }
 
-Tensor transposed(const Operands& x, const IValue& values, const IValue& weights, const IValue& size) {
+Tensor transposed(const Operands& x, const IValue& values, const IValue& weights,
+                  const IValue& size) {
   return call("_gather_sum_transposed", {values, x["index"], weights, x["row_splits"], size});
 }
 
@@ -98,23 +102,29 @@ class Distances {
  public:
   explicit Distances(const Operands& x)
       : metric_(x["metric"].toStringView()), squared_(x["squared"].toBool()) {
-    const Tensor points = x.tensor("points"), index = x.tensor("index"), splits = x.tensor("row_splits");
+    const Tensor points = x.tensor("points"), index = x.tensor("index"),
+                 splits = x.tensor("row_splits");
     size_ = points.sym_size(0);
     if (splits.defined()) {
-      ends_ = {call("_edge_index", {index, splits}).select(0, 1) + (size_ - splits.sym_size(0) + 1), index};
+      ends_ = {call("_edge_index", {index, splits}).select(0, 1) + (size_ - splits.sym_size(0) + 1),
+               index};
     } else {
-      const Tensor queries = at::arange(index.sym_size(0), index.options()) + (size_ - index.sym_size(0));
+      const Tensor queries =
+          at::arange(index.sym_size(0), index.options()) + (size_ - index.sym_size(0));
       ends_ = {queries.unsqueeze(1).where(index >= 0, -1), index};
     }
     offsets_ = ends_.differences(points);
   }
 
   // How the distances change as the points move.
-  Tensor changes(const Tensor& moves) const { return (slopes() * ends_.differences(moves)).sum(-1); }
+  Tensor changes(const Tensor& moves) const {
+    return (slopes() * ends_.differences(moves)).sum(-1);
+  }
 
   // How the gradient in the points changes as they move, given that in the distances.
   Tensor gradient_changes(const Tensor& moves, const Tensor& gradient) const {
-    return ends_.differences_backward(gradient.unsqueeze(-1) * turns(ends_.differences(moves)), size_);
+    return ends_.differences_backward(gradient.unsqueeze(-1) * turns(ends_.differences(moves)),
+                                      size_);
   }
 
  private:
@@ -157,8 +167,8 @@ Tensor distances_backward(const Operands& x, const Tensor& gradient, size_t) {
               {gradient, x["points"], x["index"], x["row_splits"], x["metric"], x["squared"]});
 }
 
-// Puts a copy of the points, followed by the queries, in the place of both. Callers move their points
-// in place, and a grid overwrites its own, before the backward pass.
+// Puts a copy of the points, followed by the queries, in the place of both. Callers move their
+// points in place, and a grid overwrites its own, before the backward pass.
 bool copy_points(Operands& x) {
   if (x["return_distances"].isBool() && !x["return_distances"].toBool()) return false;
   Tensor points = x.tensor("points");
@@ -178,8 +188,13 @@ bool copy_points(Operands& x) {
 }
 
 Rule search_rule() {
-  return {{"points"}, 2, {"points", "index", "row_splits"}, copy_points, distances_backward,
-          [](const Operands& x, const Tensor& moves, size_t) { return Distances(x).changes(moves); }};
+  return {
+      {"points"},
+      2,
+      {"points", "index", "row_splits"},
+      copy_points,
+      distances_backward,
+      [](const Operands& x, const Tensor& moves, size_t) { return Distances(x).changes(moves); }};
 }
 
 // Pair vectors.
@@ -194,7 +209,8 @@ Tensor rows_of(const Operands& x) {
 // `shifts @ bases[batch[i]]`. Not a matrix product, which autocast and TF32 would round.
 Tensor shifted(const Operands& x, const Tensor& bases, size_t) {
   const Tensor batch = x.tensor("batch");
-  const Tensor of_pairs = batch.defined() ? gather(bases, gather(batch, rows_of(x))) : bases.slice(0, 0, 1);
+  const Tensor of_pairs =
+      batch.defined() ? gather(bases, gather(batch, rows_of(x))) : bases.slice(0, 0, 1);
   return (x.tensor("shifts").unsqueeze(-1) * of_pairs).sum(-2);
 }
 
@@ -211,7 +227,8 @@ Ends ends_of(const Operands& x) {
 // Puts the queries after the positions, makes the cell `[B, D, D]`, and keeps the batch of the rows
 // only if it selects one.
 bool stack_inputs(Operands& x) {
-  const Tensor positions = x.tensor("positions"), queries = x.tensor("queries"), cell = x.tensor("cell");
+  const Tensor positions = x.tensor("positions"), queries = x.tensor("queries"),
+               cell = x.tensor("cell");
   if (queries.defined()) {
     x.set("first_query", positions.sym_size(0));
     x.set("positions", at::cat({widened(positions), widened(queries)}));
@@ -227,13 +244,17 @@ bool stack_inputs(Operands& x) {
 }
 
 Rule vectors_rule(size_t result) {
-  return {{"positions", "cell"}, result, {"i", "j", "index", "shifts", "batch"}, stack_inputs,
+  return {{"positions", "cell"},
+          result,
+          {"i", "j", "index", "shifts", "batch"},
+          stack_inputs,
           [](const Operands& x, const Tensor& gradient, size_t input) {
             return input == 0 ? ends_of(x).differences_backward(gradient, x["rows"])
                               : cell_backward(x, gradient, 0);
           },
           [](const Operands& x, const Tensor& tangent, size_t input) {
-            return input == 0 ? ends_of(x).differences(widened(tangent)) : shifted(x, widened(tangent), 0);
+            return input == 0 ? ends_of(x).differences(widened(tangent))
+                              : shifted(x, widened(tangent), 0);
           }};
 }
 
@@ -242,45 +263,67 @@ std::map<std::string_view, Rule> make_rules() {
   using T = const Tensor&;
   return {
       {"_gather",
-       {{"values"}, 0, {"index"}, remember_rows("values"), gather_backward,
+       {{"values"},
+        0,
+        {"index"},
+        remember_rows("values"),
+        gather_backward,
         [](X x, T tangent, size_t) { return gather(tangent, x["index"]); }}},
       {"_scatter", {{"values"}, 0, {"index", "detail"}, {}, scatter_backward, scatter_alike}},
       {"_scatter_backward",
-       {{"values"}, 0, {"index", "detail"},
+       {{"values"},
+        0,
+        {"index", "detail"},
         [](Operands& x) { return x.set("size", x.tensor("values").sym_size(0)), true; },
-        scatter_alike, scatter_backward}},
+        scatter_alike,
+        scatter_backward}},
       {"_gather_sum",
-       {{"values", "weights"}, 0, {"values", "weights", "index", "row_splits"}, remember_rows("values"),
+       {{"values", "weights"},
+        0,
+        {"values", "weights", "index", "row_splits"},
+        remember_rows("values"),
         [](X x, T gradient, size_t input) {
           return input == 0 ? transposed(x, gradient, x["weights"], x["rows"])
                             : pair_dots(x, x["values"], gradient);
         },
         [](X x, T tangent, size_t input) {
-          return input == 0 ? gather_sum(x, tangent, x["weights"]) : gather_sum(x, x["values"], tangent);
+          return input == 0 ? gather_sum(x, tangent, x["weights"])
+                            : gather_sum(x, x["values"], tangent);
         }}},
       {"_gather_sum_transposed",
-       {{"values", "weights"}, 0, {"values", "weights", "index", "row_splits"}, {},
+       {{"values", "weights"},
+        0,
+        {"values", "weights", "index", "row_splits"},
+        {},
         [](X x, T gradient, size_t input) {
-          return input == 0 ? gather_sum(x, gradient, x["weights"]) : pair_dots(x, gradient, x["values"]);
+          return input == 0 ? gather_sum(x, gradient, x["weights"])
+                            : pair_dots(x, gradient, x["values"]);
         },
         [](X x, T tangent, size_t input) {
           return input == 0 ? transposed(x, tangent, x["weights"], x["size"])
                             : transposed(x, x["values"], tangent, x["size"]);
         }}},
       {"_pair_dots",
-       {{"values", "row_values"}, 0, {"values", "row_values", "index", "row_splits"}, remember_rows("values"),
+       {{"values", "row_values"},
+        0,
+        {"values", "row_values", "index", "row_splits"},
+        remember_rows("values"),
         [](X x, T gradient, size_t input) {
           return input == 0 ? transposed(x, x["row_values"], gradient, x["rows"])
                             : gather_sum(x, x["values"], gradient);
         },
         [](X x, T tangent, size_t input) {
-          return input == 0 ? pair_dots(x, tangent, x["row_values"]) : pair_dots(x, x["values"], tangent);
+          return input == 0 ? pair_dots(x, tangent, x["row_values"])
+                            : pair_dots(x, x["values"], tangent);
         }}},
 
       {"_radius_search_v2_coded", search_rule()},
       {"_radius_knn_v2", search_rule()},
       {"_distances_backward",
-       {{"gradient", "points"}, 0, {"gradient", "points", "index", "row_splits"}, {},
+       {{"gradient", "points"},
+        0,
+        {"gradient", "points", "index", "row_splits"},
+        {},
         [](X x, T moves, size_t input) {
           return input == 0 ? Distances(x).changes(moves)
                             : Distances(x).gradient_changes(moves, x.tensor("gradient"));
@@ -293,9 +336,14 @@ std::map<std::string_view, Rule> make_rules() {
       {"_neighbor_list_v2", vectors_rule(3)},
       {"_neighbor_matrix", vectors_rule(2)},
       {"_vectors_backward",
-       {{"gradient"}, 0, {"i", "j"}, {},
+       {{"gradient"},
+        0,
+        {"i", "j"},
+        {},
         [](X x, T moves, size_t) { return ends_of(x).differences(moves); },
-        [](X x, T tangent, size_t) { return ends_of(x).differences_backward(tangent, x["size"]); }}},
+        [](X x, T tangent, size_t) {
+          return ends_of(x).differences_backward(tangent, x["size"]);
+        }}},
       {"_cell_backward", {{"gradient"}, 0, {"i", "shifts", "batch"}, {}, shifted, cell_backward}},
   };
 }

@@ -1,4 +1,4 @@
-"""Sorted lists, matrices, small systems, counts and clusters, and inputs that could stall a walk."""
+"""Sorted lists, matrices, small systems, counts and clusters, and what could stall a walk."""
 
 import importlib.util
 from collections.abc import Callable, Iterator

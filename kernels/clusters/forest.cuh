@@ -6,7 +6,8 @@ constexpr u32 NONE = ~0u;
 
 DEVICE u32 root_of(volatile u32* parents, u32 slot) {
   u32 parent = parents[slot];
-  for (u32 above; (above = parents[parent]) != parent; slot = parent, parent = above) parents[slot] = above;
+  for (u32 above; (above = parents[parent]) != parent; slot = parent, parent = above)
+    parents[slot] = above;
   return parent;
 }
 

@@ -7,7 +7,8 @@ KERNEL(THREADS) plant_cores(Forest job) {
   const u32 slot = thread_id();
   if (slot >= job.records.count) return;
   const Record record = load_record(job.records, slot);
-  const bool is_core = job.counts ? job.counts[record.index] >= job.min_points : is_finite(record.point);
+  const bool is_core =
+      job.counts ? job.counts[record.index] >= job.min_points : is_finite(record.point);
   job.parents[slot] = is_core ? slot : NONE;
   job.lowest[slot] = NONE;
   job.ranks[slot] = 0;
@@ -23,18 +24,22 @@ KERNEL(THREADS) find_lowest(Forest job) {
   const u32 usual = __shfl_sync(FULL_WARP, root, 0);
   const u32 own = is_core ? load_index(job.records, slot) : NONE;
   u32 least = root == usual ? own : NONE;
-  for (u32 distance = 1; distance < WARP_SIZE; distance *= 2) least = min(least, __shfl_xor_sync(FULL_WARP, least, distance));
-  if (is_core && (root != usual || own == least) && own < job.lowest[root]) atomicMin(job.lowest + root, own);
+  for (u32 distance = 1; distance < WARP_SIZE; distance *= 2)
+    least = min(least, __shfl_xor_sync(FULL_WARP, least, distance));
+  if (is_core && (root != usual || own == least) && own < job.lowest[root])
+    atomicMin(job.lowest + root, own);
 }
 
 KERNEL(THREADS) mark_lowest(Forest job) {
-  if (thread_id() < job.records.count && job.lowest[thread_id()] != NONE) job.ranks[job.lowest[thread_id()]] = 1;
+  if (thread_id() < job.records.count && job.lowest[thread_id()] != NONE)
+    job.ranks[job.lowest[thread_id()]] = 1;
 }
 
 // `ranks` now has the running sums of the marks.
 KERNEL(THREADS) label_cores(Forest job) {
   const u32 slot = thread_id();
   if (slot >= job.records.count) return;
-  const u32 root = job.clusters[slot], cluster = root == NONE ? NONE : job.ranks[job.lowest[root]] - 1;
+  const u32 root = job.clusters[slot],
+            cluster = root == NONE ? NONE : job.ranks[job.lowest[root]] - 1;
   job.clusters[slot] = job.labels[load_index(job.records, slot)] = cluster;
 }

@@ -4,7 +4,8 @@
 
 #include "walk/one_view.cuh"
 
-DEVICE bool confirm(const DeviceWalk& walk, const Space& columns, const Query& query, const Record& record) {
+DEVICE bool confirm(const DeviceWalk& walk, const Space& columns, const Query& query,
+                    const Record& record) {
   const Real* ours = (const Real*)columns.of_queries + query.index * columns.width;
   const Real* theirs = (const Real*)columns.of_points + (u32)record.index * columns.width;
   Real squared = measure(record.point, query.point);

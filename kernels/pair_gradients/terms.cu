@@ -35,8 +35,11 @@ DEVICE Term slope(const DistanceTerms& job, const Term& offset, Real scale) {
     const Real factor = job.squared ? 2 : rsqrt(measure);
     return {x * factor * scale, y * factor * scale, z * factor * scale};
   }
-  const Real measure = job.metric == L1 ? abs(x) + (abs(y) + abs(z)) : max(abs(x), max(abs(y), abs(z)));
-  const auto counts = [&](Real axis) { return axis != 0 && (job.metric == L1 || abs(axis) == measure); };
+  const Real measure =
+      job.metric == L1 ? abs(x) + (abs(y) + abs(z)) : max(abs(x), max(abs(y), abs(z)));
+  const auto counts = [&](Real axis) {
+    return axis != 0 && (job.metric == L1 || abs(axis) == measure);
+  };
   if (job.squared) scale *= 2 * measure;
   if (job.metric != L1) scale /= counts(x) + counts(y) + counts(z);
   const auto share = [&](Real axis) { return !counts(axis) ? 0 : axis > 0 ? scale : -scale; };
@@ -77,7 +80,8 @@ KERNEL(THREADS) add_distance_terms(DistanceTerms job) {
   for (u32 i = 0; i < ITEMS; ++i) {
     const PaddedPoint point = places[i], query = queries[i];
     const Term offset = {point.x - query.x, point.y - query.y, point.z - query.z};
-    add_pair(job.totals, from[i], to[i], points[i] == NO_POINT ? Term{} : slope(job, offset, scales[i]));
+    add_pair(job.totals, from[i], to[i],
+             points[i] == NO_POINT ? Term{} : slope(job, offset, scales[i]));
   }
 }
 
@@ -107,11 +111,13 @@ KERNEL(THREADS) add_vector_terms(VectorTerms job) {
   }
 #pragma unroll
   for (u32 k = 0; k < PAIRS; ++k) {
-    if (__any_sync(FULL_WARP, to[k].point != NO_POINT)) add_pair(job.totals, from[k], to[k], terms[k]);
+    if (__any_sync(FULL_WARP, to[k].point != NO_POINT))
+      add_pair(job.totals, from[k], to[k], terms[k]);
   }
 }
 
-// A thread sums its pairs for as long as they have one lattice. Most have no shift, and add nothing.
+// A thread sums its pairs for as long as they have one lattice. Most have no shift, and add
+// nothing.
 KERNEL(THREADS) add_strain_terms(StrainTerms job) {
   IndexReader i{job.i}, batch{job.batch};
   const u32 dims = job.totals.dims;
@@ -142,7 +148,8 @@ KERNEL(THREADS) add_strain_terms(StrainTerms job) {
         sums[axis] = {};
       }
 #pragma unroll
-      for (u32 column = 0; column < 3; ++column) sums[axis][column] += (f64)shift[axis] * term[column];
+      for (u32 column = 0; column < 3; ++column)
+        sums[axis][column] += (f64)shift[axis] * term[column];
     }
     own_lattice = lattice;
   }
@@ -153,7 +160,9 @@ KERNEL(THREADS) add_strain_terms(StrainTerms job) {
 #pragma unroll
   for (u32 axis = 0; axis < 3; ++axis) {
     if (own_lattice == NO_POINT) sums[axis] = {};
-    add_by_runs(job.totals, row_of_lattice(own_lattice == NO_POINT ? some_lattice : own_lattice, axis), sums[axis]);
+    add_by_runs(job.totals,
+                row_of_lattice(own_lattice == NO_POINT ? some_lattice : own_lattice, axis),
+                sums[axis]);
   }
 }
 

@@ -29,14 +29,17 @@ struct alignas(8 * sizeof(T)) Record {
   }
 
   // A unit is 2 to this power.
-  static DEVICE i32 exponent(const Totals& totals, u32 peak) { return (i32)peak - 1022 - totals.term_bits; }
+  static DEVICE i32 exponent(const Totals& totals, u32 peak) {
+    return (i32)peak - 1022 - totals.term_bits;
+  }
 
   DEVICE void add(const Totals& totals, u32 peak, u32 axis, T value) {
     if (value == 0 || !isfinite(value)) return;
     const f64 scaled = scalbn((f64)value, -exponent(totals, peak));
     const i64 whole = llrint(scaled);
     atomicAdd(&units[axis], whole);
-    if constexpr (sizeof(T) == 8) atomicAdd(&units[3 + axis], llrint(scalbn(scaled - whole, totals.term_bits)));
+    if constexpr (sizeof(T) == 8)
+      atomicAdd(&units[3 + axis], llrint(scalbn(scaled - whole, totals.term_bits)));
   }
 
   DEVICE T total(const Totals& totals, u32 peak, u32 axis) const {
@@ -102,7 +105,8 @@ DEVICE void add_by_warp(const Totals& totals, Target target, const Vector<T>& te
     const u32 element = round * WARP_SIZE + lane_id();
     const u32 point = __shfl_sync(FULL_WARP, target.point, element / 3);
     const u32 peak = DETERMINISTIC ? __shfl_sync(FULL_WARP, target.peak, element / 3) : 0;
-    if (point != NO_POINT) ((Record<T>*)totals.records)[point].add(totals, peak, element % 3, of_warp[element]);
+    if (point != NO_POINT)
+      ((Record<T>*)totals.records)[point].add(totals, peak, element % 3, of_warp[element]);
   }
 }
 

@@ -16,10 +16,12 @@ DEVICE Vector offset(const Basis& basis, Array<T, 3> shift) {
   return (f64)shift[0] * basis[0] + ((f64)shift[1] * basis[1] + (f64)shift[2] * basis[2]);
 }
 
-DEVICE bool is_positive(Shift shift) { return shift[0] != 0 ? shift[0] > 0 : shift[1] != 0 ? shift[1] > 0 : shift[2] > 0; }
+DEVICE bool is_positive(Shift shift) {
+  return shift[0] != 0 ? shift[0] > 0 : shift[1] != 0 ? shift[1] > 0 : shift[2] > 0;
+}
 
-// Loading an atom is what a pair costs most, since each lane reads another cache line. So this takes
-// it 16 bytes at a time, and only as far as is needed: it leaves out `home` and `images`.
+// Loading an atom is what a pair costs most, since each lane reads another cache line. So this
+// takes it 16 bytes at a time, and only as far as is needed: it leaves out `home` and `images`.
 DEVICE Atom load_atom(const Atom* from) {
   union {
     uint4 quarters[4];
@@ -51,7 +53,8 @@ __device__ __noinline__ Shift other_image(const Atom* atom, const Lattice* latti
   Shift image = {};
 #pragma unroll
   for (i32 row = 2; row >= 0; --row) {
-    const i32 step = row == 0 ? number - home : number % images.along[row] - home % images.along[row];
+    const i32 step =
+        row == 0 ? number - home : number % images.along[row] - home % images.along[row];
     number /= images.along[row], home /= images.along[row];
 #pragma unroll
     for (u32 axis = 0; axis < 3; ++axis) image[axis] += step * __ldg(&lattice.reduction[row][axis]);

@@ -9,7 +9,8 @@ DEVICE u32 own_row(const WritePairs& job, u64 entries) {
   if (!job.tile_rows) return row_of(job.rows, thread_id());
   const bool is_last = (u64)(blockIdx.x + 1) * THREADS >= entries;
   u32 found[1];
-  partition_points(job.tile_rows[blockIdx.x], is_last ? job.rows.count - 1 : job.tile_rows[blockIdx.x + 1], found,
+  partition_points(job.tile_rows[blockIdx.x],
+                   is_last ? job.rows.count - 1 : job.tile_rows[blockIdx.x + 1], found,
                    [&](u32 row, u32) { return ends_before(job.rows, row, thread_id()); });
   return found[0];
 }

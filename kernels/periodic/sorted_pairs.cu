@@ -13,7 +13,8 @@ DEVICE void write_sorted(const Launch& launch, u32 query, u64 place, u32 count, 
   const PairResults& results = launch.sink.results;
   const Space& space = launch.space;
   const u32 j = neighbor.entry;
-  const Separation apart = towards(space.queries + query, space.atoms + j, space.lattices, neighbor.entry >> 32);
+  const Separation apart =
+      towards(space.queries + query, space.atoms + j, space.lattices, neighbor.entry >> 32);
   if (lane_id() < count) results.i[place + lane_id()] = query, results.j[place + lane_id()] = j;
   store_separations<1>(results, place, count, apart, false);
 }

@@ -45,12 +45,14 @@ class Views {
   const Lattice* lattices;
 };
 
-DEVICE bool confirm(const DeviceWalk&, const Space& space, const Query& query, const Record& record) {
+DEVICE bool confirm(const DeviceWalk&, const Space& space, const Query& query,
+                    const Record& record) {
   f64 cutoff = space.cutoff;
   if (space.type_cutoffs) {
     const u64 ours = space.queries[query.index].kind, theirs = space.atoms[record.index].kind;
     cutoff = min(cutoff, space.type_cutoffs[ours * space.type_count + theirs]);
-    const f64 rough = measure(record.point, query.point), inner = cutoff - space.slack, outer = cutoff + space.slack;
+    const f64 rough = measure(record.point, query.point), inner = cutoff - space.slack,
+              outer = cutoff + space.slack;
     if (rough > outer * outer) return false;
     if (inner > 0 && rough < inner * inner) return true;
   }

@@ -4,8 +4,8 @@
 
 #include "periodic/atom.cuh"
 
-// A whole warp stores `count` rows from `first`: each lane's and, if there are two for a lane, its negative. They
-// pass through shared memory, so that the warp writes whole cache lines.
+// A whole warp stores `count` rows from `first`: each lane's and, if there are two for a lane, its
+// negative. They pass through shared memory, so that the warp writes whole cache lines.
 template <u32 PER_LANE, class T>
 DEVICE void store_rows(T* rows, u64 first, u32 count, Array<T, 3> row, bool negates) {
   constexpr u32 EACH = PER_LANE * DIMS;
@@ -28,9 +28,11 @@ DEVICE void store_rows(T* rows, u64 first, u32 count, Array<T, 3> row, bool nega
 }
 
 template <u32 PER_LANE>
-DEVICE void store_separations(const PairResults& results, u64 first, u32 count, Separation apart, bool negates) {
+DEVICE void store_separations(const PairResults& results, u64 first, u32 count, Separation apart,
+                              bool negates) {
   using Part = Pick<VECTOR_BITS == 64, f64, f32>::Type;
   const Vector v = apart.vector;
   store_rows<PER_LANE, i32>(results.shifts, first, count, apart.shift, negates);
-  store_rows<PER_LANE, Part>((Part*)results.vectors, first, count, {(Part)v[0], (Part)v[1], (Part)v[2]}, negates);
+  store_rows<PER_LANE, Part>((Part*)results.vectors, first, count,
+                             {(Part)v[0], (Part)v[1], (Part)v[2]}, negates);
 }

@@ -18,7 +18,8 @@ DEVICE Vector load_vector(const void* rows, bool is_double, u32 dims, u64 row) {
 #pragma unroll
   for (u32 axis = 0; axis < 3; ++axis) {
     const u64 element = row * dims + axis;
-    if (axis < dims) vector[axis] = is_double ? ((const f64*)rows)[element] : ((const f32*)rows)[element];
+    if (axis < dims)
+      vector[axis] = is_double ? ((const f64*)rows)[element] : ((const f32*)rows)[element];
   }
   return vector;
 }
@@ -43,7 +44,8 @@ DEVICE void reduce(const Basis& basis, const bool (&periodic)[3], Basis& rows, B
         const Vector shorter = rows[a] - m * rows[b] - n * rows[c];
         if (!(64 * dot(shorter, shorter) < 63 * dot(rows[a], rows[a]))) continue;
         const Vector steps = reduction[a] - m * reduction[b] - n * reduction[c];
-        if (largest(steps) <= MAX_IMAGE_SHIFT) reduction[a] = steps, rows[a] = offset(basis, steps), changed = true;
+        if (largest(steps) <= MAX_IMAGE_SHIFT)
+          reduction[a] = steps, rows[a] = offset(basis, steps), changed = true;
       }
     }
   }
@@ -87,7 +89,8 @@ DEVICE u64 describe(const ReduceLattices& job, u64 number, Lattice& lattice) {
 #pragma unroll
   for (u32 row = 0; row < 3; ++row) {
     lattice.duals[row] = periodic[row] ? duals[row] / (volume * lengths[row]) : Vector{};
-    const f64 reach = lattice.reaches[row] = periodic[row] ? length_of(lattice.duals[row]) * job.reach : 0;
+    const f64 reach = lattice.reaches[row] =
+        periodic[row] ? length_of(lattice.duals[row]) * job.reach : 0;
     const f64 detour = lattice.detours[row] = dot(magnitudes(reduction[row]), given);
 #pragma unroll
     for (u32 axis = 0; axis < 3; ++axis) lattice.reduction[row][axis] = reduction[row][axis];
@@ -122,7 +125,8 @@ DEVICE u64 wrap(const Lattice& lattice, Atom& atom) {
     if (lattice.detours[row] == 0) continue;
     const f64 fraction = dot(atom.position, lattice.duals[row]), reach = lattice.reaches[row];
     const f64 wraps = floor(fraction);
-    const Vector steps = {(f64)lattice.reduction[row][0], (f64)lattice.reduction[row][1], (f64)lattice.reduction[row][2]};
+    const Vector steps = {(f64)lattice.reduction[row][0], (f64)lattice.reduction[row][1],
+                          (f64)lattice.reduction[row][2]};
     shift = shift + wraps * steps;
     bound = bound + magnitudes(wraps * steps);
     const f64 length = distance + (fabs(wraps) + reach + 1) * lattice.detours[row];
@@ -154,17 +158,20 @@ KERNEL(THREADS) wrap_atoms(WrapAtoms job) {
   const auto report_atom = [&](u64 kind) { return report(kind ? kind | job.of_queries : 0); };
   if (index < job.lattice_count) report(job.lattices[index].fault);
   if (index < types * types) {
-    const f64 cutoff = job.type_cutoffs[index], mirrored = job.type_cutoffs[index % types * types + index / types];
+    const f64 cutoff = job.type_cutoffs[index],
+              mirrored = job.type_cutoffs[index % types * types + index / types];
     if (!(cutoff >= 0 && cutoff == mirrored)) report(BAD_TYPE_CUTOFF);
   }
   if (index >= job.positions.count) return;
 
-  const u64 number = job.is_per_item ? job.positions.batch[index] : 0, kind = job.types ? job.types[index] : 0;
+  const u64 number = job.is_per_item ? job.positions.batch[index] : 0,
+            kind = job.types ? job.types[index] : 0;
   Atom atom = {load_vector(job.positions.coordinates, job.is_double, dims, index), (u32)number};
   atom.kind = kind;
   Vector wrapped = {__int_as_float(0x7fc00000), 0, 0};
-  if (report_atom(number < job.lattice_count ? 0 : NO_LATTICE) || report_atom(job.types && kind >= types ? BAD_TYPE : 0) ||
-      job.lattices[number].fault || !is_finite(atom.position) || report_atom(wrap(job.lattices[number], atom))) {
+  if (report_atom(number < job.lattice_count ? 0 : NO_LATTICE) ||
+      report_atom(job.types && kind >= types ? BAD_TYPE : 0) || job.lattices[number].fault ||
+      !is_finite(atom.position) || report_atom(wrap(job.lattices[number], atom))) {
     atom = {};
   } else {
     wrapped = atom.position - offset(job.lattices[number].basis, atom.wraps);

@@ -35,7 +35,8 @@ struct Tile {
 KERNEL(THREADS) add_to_named_rows(EachPair job) {
   __shared__ Tile tile;
   const u64 first = (u64)blockIdx.x * job.tile;
-  for (u32 place = threadIdx.x; place < job.tile && first + place < job.index.length; place += THREADS) {
+  for (u32 place = threadIdx.x; place < job.tile && first + place < job.index.length;
+       place += THREADS) {
     tile.numbers[place] = job.numbers ? __ldg((const Value*)job.numbers + first + place) : 1;
   }
   tile.load(job, first);
@@ -47,7 +48,8 @@ KERNEL(THREADS) add_to_named_rows(EachPair job) {
       Channels<Value> values[BATCH];
 #pragma unroll
       for (u32 i = 0; i < BATCH; ++i) {
-        values[i] = load_channels<Value>(job.row_values, tile.rows[start + i * step] * job.units + unit);
+        values[i] =
+            load_channels<Value>(job.row_values, tile.rows[start + i * step] * job.units + unit);
       }
 #pragma unroll
       for (u32 i = 0; i < BATCH; ++i) {
@@ -95,7 +97,8 @@ KERNEL(THREADS) write_dots(EachPair job) {
     }
   }
   __syncthreads();
-  for (u32 place = threadIdx.x; place < job.tile && first + place < job.index.length; place += THREADS) {
+  for (u32 place = threadIdx.x; place < job.tile && first + place < job.index.length;
+       place += THREADS) {
     ((Value*)job.numbers)[first + place] = tile.numbers[place];
   }
 }

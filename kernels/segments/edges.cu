@@ -9,7 +9,8 @@ using Column = u64[ITEMS];
 DEVICE u64 own_pair(u32 i) { return (u64)blockIdx.x * TILE + i * THREADS + threadIdx.x; }
 
 DEVICE void read_owners(const Edges& job, Column& owners) {
-  if (job.listed.entries) return IndexReader{job.listed}.read(owners, [](u32 i) { return own_pair(i); });
+  if (job.listed.entries)
+    return IndexReader{job.listed}.read(owners, [](u32 i) { return own_pair(i); });
   u32 rows[ITEMS];
   find_rows(job.rows, (u64)blockIdx.x * TILE, TILE, rows);
 #pragma unroll
@@ -26,7 +27,9 @@ DEVICE void write(i64* result, const Column& column, PlaceOf place_of) {
 }
 
 KERNEL(THREADS) write_edges(Edges job) {
-  const auto place_of = [&](u32 i) { return own_pair(i) < job.index.length ? own_pair(i) : NO_ROW; };
+  const auto place_of = [&](u32 i) {
+    return own_pair(i) < job.index.length ? own_pair(i) : NO_ROW;
+  };
   Column column;
   IndexReader{job.index}.read(column, [](u32 i) { return own_pair(i); });
   u32 kept = 0, total;

@@ -28,7 +28,7 @@ struct Scale {
       return;
     }
     const f32 infinity = __uint_as_float(INFINITY_BITS);
-    total += !(value < infinity) + ((i64)!(value > -infinity) << 32);
+    total += !(value < infinity) + ((i64) !(value > -infinity) << 32);
   }
 
   DEVICE f32 result(i64 total, i64 fractions, bool is_mean) const {
@@ -36,7 +36,9 @@ struct Scale {
       const f64 units = total + fractions * power_of_two(-term_bits());
       return units * power_of_two(exponent()) / (is_mean ? max(count, 1u) : 1);
     }
-    const u32 bits = !(total >> 32) ? INFINITY_BITS : !(u32)total ? INFINITY_BITS | 1u << 31 : NAN_BITS;
+    const u32 bits = !(total >> 32) ? INFINITY_BITS
+                     : !(u32)total  ? INFINITY_BITS | 1u << 31
+                                    : NAN_BITS;
     return __uint_as_float(bits);
   }
 };

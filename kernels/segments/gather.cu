@@ -38,7 +38,8 @@ KERNEL(THREADS) gather_rows(Gather job) {
 #pragma unroll
   for (u32 i = 0; i < ITEMS; ++i) {
     units[i] = own_fill(job);
-    if (rows[i] != NO_ROW) units[i] = __ldg((const Unit*)job.values + rows[i] * job.stride_units + columns[i]);
+    if (rows[i] != NO_ROW)
+      units[i] = __ldg((const Unit*)job.values + rows[i] * job.stride_units + columns[i]);
   }
 #pragma unroll
   for (u32 i = 0; i < ITEMS; ++i) {

@@ -7,8 +7,8 @@ struct IndexReader {
   const DeviceIndex& index;
   bool saw_bad = false;
 
-  // The row at `position_of(i)` for each `i`, or NO_ROW for padding, a bad entry and a position past
-  // the end. The loads are in flight together.
+  // The row at `position_of(i)` for each `i`, or NO_ROW for padding, a bad entry and a position
+  // past the end. The loads are in flight together.
   template <class Row, u32 N, class PositionOf>
   DEVICE void read(Row (&rows)[N], PositionOf position_of) {
     if (index.is_wide) read_as<i64>(rows, position_of);

@@ -4,7 +4,8 @@
 #include "segments/rows.cuh"
 #include "segments/values.cuh"
 
-constexpr bool IS_WEIGHTED = REDUCTION == WEIGHTED, IS_EXTREME = REDUCTION == MAX || REDUCTION == MIN;
+constexpr bool IS_WEIGHTED = REDUCTION == WEIGHTED,
+               IS_EXTREME = REDUCTION == MAX || REDUCTION == MIN;
 // The terms whose loads are in flight together.
 constexpr u32 BATCH = WIDTH == 1 || IS_WEIGHTED ? 8 : 4;
 
@@ -58,7 +59,8 @@ DEVICE Partial reduce_range(const Reduce& job, u64 begin, u32 length, u64 unit) 
     }
 #pragma unroll
     for (u32 i = 0; i < BATCH; ++i) {
-      weights[i] = IS_WEIGHTED && terms.weights ? __ldg((const Value*)terms.weights + sources[i]) : 1;
+      weights[i] =
+          IS_WEIGHTED && terms.weights ? __ldg((const Value*)terms.weights + sources[i]) : 1;
     }
     if (IS_WEIGHTED && terms.index.entries) {
       index.read(sources, [&](u32 i) { return sources[i]; });
@@ -69,7 +71,8 @@ DEVICE Partial reduce_range(const Reduce& job, u64 begin, u32 length, u64 unit) 
 #pragma unroll
     for (u32 i = 0; i < BATCH; ++i) {
       if (done + i >= length) sources[i] = NO_ROW;
-      if (sources[i] != NO_ROW) values[i] = load_channels<Value>(job.values, sources[i] * job.units + unit);
+      if (sources[i] != NO_ROW)
+        values[i] = load_channels<Value>(job.values, sources[i] * job.units + unit);
     }
 #pragma unroll
     for (u32 i = 0; i < BATCH; ++i) {
@@ -93,7 +96,8 @@ KERNEL(THREADS) reduce_groups(Reduce job) {
   const Range range = positions_of(terms, row);
   const u64 begin = position - (position - range.begin) % GROUP;
   if (position < range.begin || begin + GROUP > range.end) return;
-  ((Partial*)job.partials)[thread_id()] = reduce_range(job, begin, GROUP, thread_id() - group * job.units);
+  ((Partial*)job.partials)[thread_id()] =
+      reduce_range(job, begin, GROUP, thread_id() - group * job.units);
 }
 
 KERNEL(THREADS) reduce_rows(Reduce job) {

@@ -32,7 +32,8 @@ DEVICE bool ends_before(const DeviceRows& rows, u32 row, u64 pair) {
 DEVICE u32 row_of(const DeviceRows& rows, u64 pair) {
   if (!rows.splits) return min(pair / rows.width, (u64)rows.count - 1);
   u32 found[1];
-  partition_points(0, rows.count - 1, found, [&](u32 row, u32) { return ends_before(rows, row, pair); });
+  partition_points(0, rows.count - 1, found,
+                   [&](u32 row, u32) { return ends_before(rows, row, pair); });
   return found[0];
 }
 
@@ -61,7 +62,6 @@ DEVICE void find_rows(const DeviceRows& rows, u64 first, u32 length, u32 (&found
     if (lane_id() == 0) bounds[warp] = bound;
   }
   __syncthreads();
-  partition_points(bounds[0], bounds[1], found, [&](u32 row, u32 i) {
-    return ends_before(rows, row, own + i * blockDim.x);
-  });
+  partition_points(bounds[0], bounds[1], found,
+                   [&](u32 row, u32 i) { return ends_before(rows, row, own + i * blockDim.x); });
 }

@@ -27,6 +27,7 @@ KERNEL(THREADS) spread_rows(Spread job) {
       if (job.is_mean) shares[i][c] /= max(details[i][0], 1);
       else if (details[i][c] != (i32)positions[i]) shares[i][c] = 0;
     }
-    if (positions[i] < job.index.length) ((Channels<Value>*)job.result)[first + i * THREADS] = shares[i];
+    if (positions[i] < job.index.length)
+      ((Channels<Value>*)job.result)[first + i * THREADS] = shares[i];
   }
 }

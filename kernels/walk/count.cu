@@ -27,7 +27,8 @@ struct Counter {
 
   DEVICE bool long_run(u32 owner, const Query& owners, Run run) {
     u32 hits = 0;
-    test_together<256 / REAL_BITS>(launch, owners, run, [&](bool hit, u32, const Record&) { hits += hit; });
+    test_together<256 / REAL_BITS>(launch, owners, run,
+                                   [&](bool hit, u32, const Record&) { hits += hit; });
     hits = of_lane(warp_inclusive_sum(hits), WARP_SIZE - 1);
     if (lane_id() == owner) found += hits;
     if (hits >= REPORTED) return of_lane(lane_id() > 0 || report(hits), 0);

@@ -24,15 +24,18 @@ class Filler {
     u64 end = 0;
     if (query.exists) {
       const DeviceLists& lists = pass.lists;
-      const u64* splits = SPLIT ? pass.task_splits + task_number(walk) : lists.row_splits + query.index;
+      const u64* splits =
+          SPLIT ? pass.task_splits + task_number(walk) : lists.row_splits + query.index;
       // In a list by query, a query's tasks follow each other in its row.
       const bool moves = SPLIT && lists.row_splits;
-      const u64 offset = moves ? lists.row_splits[query.index] - pass.task_splits[task.first_of_query] : 0;
+      const u64 offset =
+          moves ? lists.row_splits[query.index] - pass.task_splits[task.first_of_query] : 0;
       end = splits[1] + offset;
       cursor = min(splits[0] + offset, lists.length);
       room = min(end, lists.length) - cursor;
       if (HAS_VIEWS && pass.tile_rows) {
-        for (u64 tile = (cursor + LIST_TILE - 1) / LIST_TILE; tile * LIST_TILE < cursor + room; ++tile) {
+        for (u64 tile = (cursor + LIST_TILE - 1) / LIST_TILE; tile * LIST_TILE < cursor + room;
+             ++tile) {
           pass.tile_rows[tile] = moves ? query.index : task_number(walk);
         }
       }
@@ -157,7 +160,8 @@ class Filler {
   }
 
   DEVICE void write(u64 position, u32 slot, const Record& record, Point centre, u32 view) const {
-    store_entry(pass.lists, position, !WITH_DISTANCES && pass.writes_slots ? slot : record.index, view);
+    store_entry(pass.lists, position, !WITH_DISTANCES && pass.writes_slots ? slot : record.index,
+                view);
     if (WITH_DISTANCES) {
       ((Real*)pass.lists.distances)[position] =
           reported(pass.lists.report, measure(record.point, centre));

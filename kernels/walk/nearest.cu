@@ -104,7 +104,8 @@ struct Keeper {
     u32 so_far = of_lane(found, owner);
     Neighbor worst = so_far >= pass.k ? row.get(pass.k - 1) : Neighbor::none();
     test_together<4>(launch, owners, run, [&](bool hit, u32, const Record& record) {
-      const Neighbor fresh = !HAS_VIEWS || hit ? Neighbor::of(row.views, owners, record) : Neighbor::none();
+      const Neighbor fresh =
+          !HAS_VIEWS || hit ? Neighbor::of(row.views, owners, record) : Neighbor::none();
       const u32 kept = min(so_far, pass.k);
       so_far += __popc(__ballot_sync(FULL_WARP, hit));
       if (!__any_sync(FULL_WARP, hit && precedes(row.views, fresh, worst))) return;
@@ -141,7 +142,8 @@ struct Keeper {
 
   DEVICE Neighbor held_by(u32 owner, Query owners, const Row& row, u32 number) const {
     u32 slot = stage.slot(owner, number);
-    if (HAS_VIEWS && owners.view == ~0u) owners.view = slot >> SLOT_BITS, slot &= (1u << SLOT_BITS) - 1;
+    if (HAS_VIEWS && owners.view == ~0u)
+      owners.view = slot >> SLOT_BITS, slot &= (1u << SLOT_BITS) - 1;
     return Neighbor::of(row.views, owners, load_record(launch.walk.records, slot));
   }
 
@@ -152,7 +154,8 @@ struct Keeper {
 #pragma unroll 1
     for (u32 first = 0; first < (ITEMS == 1 ? 1 : held); first += WARP_SIZE) {
       const u32 number = first + lane_id();
-      merge(row, min(before + first, pass.k), pass.k, number < held ? held_by(owner, owners, row, number) : Neighbor::none());
+      merge(row, min(before + first, pass.k), pass.k,
+            number < held ? held_by(owner, owners, row, number) : Neighbor::none());
     }
   }
 
@@ -166,9 +169,11 @@ struct Keeper {
     };
     if constexpr (ITEMS > 1) {
       alignas(16) __shared__ u32 keys[ITEMS * WALK_THREADS];
-      return write_by_rank<ITEMS>(held, keys + ITEMS * (threadIdx.x - lane_id()), neighbor_at, write);
+      return write_by_rank<ITEMS>(held, keys + ITEMS * (threadIdx.x - lane_id()), neighbor_at,
+                                  write);
     }
-    const Neighbor own = sort_lanes(row.views, lane_id() < held ? neighbor_at(lane_id()) : Neighbor::none());
+    const Neighbor own =
+        sort_lanes(row.views, lane_id() < held ? neighbor_at(lane_id()) : Neighbor::none());
     if (!RAGGED || lane_id() < held) write(lane_id(), own);
     return true;
   }
@@ -188,7 +193,8 @@ struct Keeper {
           row.measures[i] = reported(pass.report, row.measures[i]);
         }
       }
-      for (u32 i = written + lane_id(); i < k && !RAGGED; i += WARP_SIZE) row.set(i, Neighbor::none());
+      for (u32 i = written + lane_id(); i < k && !RAGGED; i += WARP_SIZE)
+        row.set(i, Neighbor::none());
     }
     if (!query.exists || RAGGED) return;
     pass.counts[query.index] = HAS_VIEWS && fault_of(launch) ? -1 : min(total, k);
@@ -198,7 +204,8 @@ struct Keeper {
 
 WALK_KERNEL(8) keep_nearest(Launch launch) {
   Task task(launch);
-  const bool packs = HAS_VIEWS && task.end_view <= 1u << (32 - SLOT_BITS) && launch.walk.records.count < 1u << SLOT_BITS;
+  const bool packs = HAS_VIEWS && task.end_view <= 1u << (32 - SLOT_BITS) &&
+                     launch.walk.records.count < 1u << SLOT_BITS;
   Keeper keeper = {launch, launch.sink, task.query, packs};
   if (!HAS_VIEWS || !fault_of(launch)) visit(launch, task, keeper);
   keeper.finish();

@@ -46,5 +46,6 @@ DEVICE bool precedes(const Views& views, Neighbor a, Neighbor b) {
 }
 
 DEVICE Neighbor of_lane(Neighbor neighbor, u32 lane) {
-  return {BY_INDEX && HAS_VIEWS ? 0 : of_lane(neighbor.measure, lane), of_lane(neighbor.entry, lane)};
+  return {BY_INDEX && HAS_VIEWS ? 0 : of_lane(neighbor.measure, lane),
+          of_lane(neighbor.entry, lane)};
 }

@@ -23,7 +23,8 @@ constexpr u32 NO_SLOT = 1u << 31;
 
 DEVICE Query make_query(Point point, i64 item, u32 index, u32 position, bool excludes_own) {
   const u32 own_slot = excludes_own ? position : NO_SLOT;
-  return {point, item, index, position, 0, own_slot, position + 1, index + 1, true, is_finite(point), false};
+  return {point,        item,      index, position,         0,    own_slot,
+          position + 1, index + 1, true,  is_finite(point), false};
 }
 
 DEVICE Query given_query(const DeviceWalk& walk, u32 index, u32 position = 0) {
@@ -55,7 +56,8 @@ DEVICE Point of_lane(Point point, u32 lane) {
 
 // Only the fields that this program reads, since no shuffle is optimized away.
 DEVICE Query of_lane(const Query& query, u32 lane) {
-  Query other = {of_lane(query.point, lane), BATCHED ? of_lane(query.item, lane) : 0, of_lane(query.index, lane)};
+  Query other = {of_lane(query.point, lane), BATCHED ? of_lane(query.item, lane) : 0,
+                 of_lane(query.index, lane)};
   if (EXCLUDE == EXCLUDE_MIRRORS) other.position = of_lane(query.position, lane);
   if (EXCLUDE == EXCLUDE_LOWER_INDEX) other.least_index = of_lane(query.least_index, lane);
   if (HAS_VIEWS) other.view = of_lane(query.view, lane);

@@ -1,14 +1,15 @@
-// Ordering a short row by counting, for each neighbour, the lesser keys. That takes fewer steps than
-// a sorting network, but fails if two keys are equal.
+// Ordering a short row by counting, for each neighbour, the lesser keys. That takes fewer steps
+// than a sorting network, but fails if two keys are equal.
 
 #pragma once
 
 #include "walk/neighbor.cuh"
 
-// A whole warp ranks `length` neighbours. A lane has those numbered `i * WARP_SIZE + lane_id()`, and
-// `keys` is shared memory for all of them, aligned to 16 bytes.
+// A whole warp ranks `length` neighbours. A lane has those numbered `i * WARP_SIZE + lane_id()`,
+// and `keys` is shared memory for all of them, aligned to 16 bytes.
 template <u32 ITEMS>
-DEVICE bool rank_neighbors(const Neighbor (&own)[ITEMS], u32 length, u32* keys, u32 (&ranks)[ITEMS]) {
+DEVICE bool rank_neighbors(const Neighbor (&own)[ITEMS], u32 length, u32* keys,
+                           u32 (&ranks)[ITEMS]) {
   u32 own_keys[ITEMS], sum = 0;
   __syncwarp();
 #pragma unroll
@@ -24,7 +25,8 @@ DEVICE bool rank_neighbors(const Neighbor (&own)[ITEMS], u32 length, u32* keys, 
     const uint4 four = *(const uint4*)(keys + first);
 #pragma unroll
     for (u32 i = 0; i < ITEMS; ++i) {
-      ranks[i] += (four.x < own_keys[i]) + (four.y < own_keys[i]) + (four.z < own_keys[i]) + (four.w < own_keys[i]);
+      ranks[i] += (four.x < own_keys[i]) + (four.y < own_keys[i]) + (four.z < own_keys[i]) +
+                  (four.w < own_keys[i]);
     }
   }
 #pragma unroll

@@ -11,7 +11,8 @@ KERNEL(SORT_THREADS) next_list_keys(Launch launch) {
     return step.order ? step.order[moved] : moved;
   };
   const auto neighbor_of = [&](u32 pair, u32 row) {
-    return unsorted_neighbor(launch, step.unsorted, row, load_point(launch.walk.queries, row), pair);
+    return unsorted_neighbor(launch, step.unsorted, row, load_point(launch.walk.queries, row),
+                             pair);
   };
   if (step.word == NO_MORE_WORDS) {
     for (u32 place = thread_id(); place < step.sort.count; place += thread_count()) {
@@ -26,7 +27,8 @@ KERNEL(SORT_THREADS) next_list_keys(Launch launch) {
     if (step.word == ROW_WORD) return row;
     const Neighbor neighbor = neighbor_of(pair, row);
     if (step.word == INDEX_WORD) return neighbor.entry;
-    if (step.word >= MEASURE_WORDS) return (u64)bits_of(neighbor.measure) >> 32 * (step.word - MEASURE_WORDS);
+    if (step.word >= MEASURE_WORDS)
+      return (u64)bits_of(neighbor.measure) >> 32 * (step.word - MEASURE_WORDS);
     return Views(launch.space, row).shift((u64)neighbor.entry >> 32, step.word) ^ 1u << 31;
   });
 }

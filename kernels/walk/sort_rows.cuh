@@ -11,7 +11,8 @@ constexpr u32 WARP_ROW = LONGEST_SHORT_ROW / ROW_WARPS;
 
 template <u32 THREADS>
 DEVICE void wait_for_team() {
-  if (THREADS == WARP_SIZE) __syncwarp(); else __syncthreads();
+  if (THREADS == WARP_SIZE) __syncwarp();
+  else __syncthreads();
 }
 
 // A bitonic network whose every step puts the lesser first, so it takes any length.
@@ -31,7 +32,8 @@ DEVICE void sort_network(u32 length, Order put_in_order) {
   wait_for_team<THREADS>();
 }
 
-// The program defines both. A whole warp writes `count` neighbours, one from each lane, from `place`.
+// The program defines both. A whole warp writes `count` neighbours, one from each lane, from
+// `place`.
 DEVICE const DeviceLists& lists_of(const Launch& launch);
 DEVICE void write_sorted(const Launch& launch, u32 query, u64 place, u32 count, Neighbor neighbor);
 
@@ -69,22 +71,26 @@ DEVICE void sort_in_shared(const Launch& launch, const Row& row, Neighbor* copy)
 DEVICE void sort_in_place(const Launch& launch, const Row& row) {
   const DeviceLists& lists = lists_of(launch);
   const auto is_reversed = [&](u32 low, u32 high) {
-    return precedes(Views(launch.space, row.query), row.neighbor(launch, high), row.neighbor(launch, low));
+    return precedes(Views(launch.space, row.query), row.neighbor(launch, high),
+                    row.neighbor(launch, low));
   };
   // Such a row is often one spot of coincident points, which come in order.
   bool unsorted = false;
-  for (u32 i = threadIdx.x + 1; i < row.length; i += ROW_SORT_THREADS) unsorted |= is_reversed(i - 1, i);
+  for (u32 i = threadIdx.x + 1; i < row.length; i += ROW_SORT_THREADS)
+    unsorted |= is_reversed(i - 1, i);
   if (__syncthreads_or(unsorted)) {
     sort_network<ROW_SORT_THREADS>(row.length, [&](u32 low, u32 high) {
       if (!is_reversed(low, high)) return;
-      const u64 first = load_entry(lists, row.start + low), second = load_entry(lists, row.start + high);
+      const u64 first = load_entry(lists, row.start + low),
+                second = load_entry(lists, row.start + high);
       store_entry(lists, row.start + low, second, second >> 32);
       store_entry(lists, row.start + high, first, first >> 32);
     });
   }
 }
 
-#define ROW_SORT_KERNEL extern "C" __global__ void __launch_bounds__(ROW_SORT_THREADS, HAS_VIEWS ? 5 : 6)
+#define ROW_SORT_KERNEL \
+  extern "C" __global__ void __launch_bounds__(ROW_SORT_THREADS, HAS_VIEWS ? 5 : 6)
 
 DEVICE void sort_each_row(const Launch& launch) {
   alignas(16) __shared__ Neighbor copies[LONGEST_SHORT_ROW];
@@ -104,7 +110,9 @@ DEVICE void sort_each_row(const Launch& launch) {
   const auto put = [&](u32 i, Neighbor neighbor) { copy[i] = neighbor; };
   if (own.length > 0 && own.length <= WARP_ROW) {
     // The keys take the half of the copy that so short a row leaves free.
-    const bool is_ranked = own.length <= WARP_ROW / 2 && write_by_rank<WARP_ROW / 2 / WARP_SIZE>(own.length, (u32*)(copy + WARP_ROW / 2), neighbor_at, put);
+    const bool is_ranked = own.length <= WARP_ROW / 2 &&
+                           write_by_rank<WARP_ROW / 2 / WARP_SIZE>(
+                               own.length, (u32*)(copy + WARP_ROW / 2), neighbor_at, put);
     if (!is_ranked) sort_in_shared<WARP_SIZE>(launch, own, copy);
     __syncwarp();
     own.write<WARP_SIZE>(launch, [&](u32 i) { return copy[i]; });
@@ -116,7 +124,8 @@ DEVICE void sort_each_row(const Launch& launch) {
     const bool fits = row.length <= LONGEST_SHORT_ROW;
     if (fits) sort_in_shared<ROW_SORT_THREADS>(launch, row, copies);
     else sort_in_place(launch, row);
-    row.write<ROW_SORT_THREADS>(launch, [&](u32 i) { return fits ? copies[i] : row.neighbor(launch, i); });
+    row.write<ROW_SORT_THREADS>(launch,
+                                [&](u32 i) { return fits ? copies[i] : row.neighbor(launch, i); });
     __syncthreads();
   }
 }

@@ -37,15 +37,18 @@ struct Task {
   // The position of the query that has this share of all views, and which of its own shares it is.
   DEVICE static u32 find_share(const DeviceWalk& walk, u32 wanted, u32& share, u32& shares) {
     const u64* further = walk.further_views;
-    const u64 per_share = max((further[walk.query_count] + walk.spare_shares - 1) / walk.spare_shares, 1ull);
+    const u64 per_share =
+        max((further[walk.query_count] + walk.spare_shares - 1) / walk.spare_shares, 1ull);
     const auto ends_by = [&](u32 position, u32 number) {
       return position < number && further[position + 1] < (number - position) * per_share;
     };
     const u32 lowest = of_lane(wanted, 0);
     if (walk.query_count == 0 || ends_by(walk.query_count - 1, lowest)) return walk.query_count;
-    const u32 low = warp_partition_point(walk.query_count, [&](u32 it) { return ends_by(it, lowest); });
+    const u32 low =
+        warp_partition_point(walk.query_count, [&](u32 it) { return ends_by(it, lowest); });
     u32 found[1];
-    partition_points(low, min(low + WARP_SIZE, walk.query_count), found, [&](u32 it, u32) { return ends_by(it, wanted); });
+    partition_points(low, min(low + WARP_SIZE, walk.query_count), found,
+                     [&](u32 it, u32) { return ends_by(it, wanted); });
     const u32 position = found[0];
     if (position == walk.query_count) return position;
     const u32 before = further[position] / per_share;
@@ -55,4 +58,6 @@ struct Task {
   }
 };
 
-DEVICE u64 fault_of(const Launch& launch) { return fault_of(launch.source) | fault_of(launch.space); }
+DEVICE u64 fault_of(const Launch& launch) {
+  return fault_of(launch.source) | fault_of(launch.space);
+}

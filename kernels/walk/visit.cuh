@@ -24,15 +24,19 @@
 constexpr u32 LONG_RUN = 128;
 
 // `blocks` should fit on a multiprocessor at once. Float64 needs more registers.
-#define WALK_KERNEL(blocks) \
-  extern "C" __global__ void __launch_bounds__(WALK_THREADS, REAL_BITS == 32 ? blocks : HAS_VIEWS ? 5 : 4)
+#define WALK_KERNEL(blocks)                                                           \
+  extern "C" __global__ void __launch_bounds__(WALK_THREADS, REAL_BITS == 32 ? blocks \
+                                                             : HAS_VIEWS     ? 5      \
+                                                                             : 4)
 
 // Leaves `own_slot` and `confirm` to the caller.
-DEVICE bool is_candidate(const DeviceWalk& walk, const Query& query, u64 slot, const Record& record) {
+DEVICE bool is_candidate(const DeviceWalk& walk, const Query& query, u64 slot,
+                         const Record& record) {
   const Point point = record.point, centre = query.point;
   bool hit = measure(point, centre) <= (Real)walk.limit;
   if (BATCHED) hit &= __ldg(walk.records.items + slot) == query.item;
-  if (EXCLUDE == EXCLUDE_COINCIDENT) hit &= point.x != centre.x | point.y != centre.y | point.z != centre.z;
+  if (EXCLUDE == EXCLUDE_COINCIDENT)
+    hit &= point.x != centre.x | point.y != centre.y | point.z != centre.z;
   if (EXCLUDE == EXCLUDE_SAME_INDEX) hit &= (u32)record.index != query.index;
   if (EXCLUDE == EXCLUDE_LOWER_INDEX) hit &= (u32)record.index >= query.least_index;
   return hit;
@@ -84,8 +88,10 @@ DEVICE void test_together(const Launch& launch, const Query& query, Run run, Tak
 #pragma unroll
     for (u32 i = 0; i < STEP; ++i) {
       const u32 slot = first + i * WARP_SIZE + lane_id();
-      bool hit = is_candidate(walk, query, min(slot, run.end), records[i]) & slot < run.end & slot != query.own_slot;
-      if (hit && is_doubtful(walk, query, records[i])) hit = confirm(walk, launch.space, query, records[i]);
+      bool hit = is_candidate(walk, query, min(slot, run.end), records[i]) & slot < run.end &
+                 slot != query.own_slot;
+      if (hit && is_doubtful(walk, query, records[i]))
+        hit = confirm(walk, launch.space, query, records[i]);
       take(hit, slot, records[i]);
     }
   }
@@ -95,7 +101,8 @@ DEVICE void test_together(const Launch& launch, const Query& query, Run run, Tak
 DEVICE Run own_part(const DeviceWalk& walk, const Task& task, Run run) {
   // These bounds are for a damaged table.
   const u32 end = min(run.end, walk.records.count);
-  const u32 begin = min(EXCLUDE == EXCLUDE_MIRRORS ? max(run.begin, task.query.first_slot) : run.begin, end);
+  const u32 begin =
+      min(EXCLUDE == EXCLUDE_MIRRORS ? max(run.begin, task.query.first_slot) : run.begin, end);
   if (!SPLIT || walk.parts == 1) return {begin, end};
   const u32 length = (end - begin + walk.parts - 1) / walk.parts;
   return {min(begin + task.part * length, end), min(begin + (task.part + 1) * length, end)};

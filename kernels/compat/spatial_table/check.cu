@@ -1,4 +1,5 @@
-// Checks a table against its points. `check_on_cpu` in src/compat/spatial_table/search.rs is the same.
+// Checks a table against its points. `check_on_cpu` in src/compat/spatial_table/search.rs is the
+// same.
 
 #include "walk/records.cuh"
 #include "compat/spatial_table/layout.cuh"

@@ -1,5 +1,7 @@
 //! Counting the rows, refusing too many pairs, and filling the rows.
 
+use std::mem::offset_of;
+
 use anyhow::{Result, bail, ensure};
 use tch::{Device, Kind, Tensor};
 
@@ -37,6 +39,9 @@ kernel_struct! {
 
 impl Status {
     const WORDS: usize = size_of::<Self>() / 8;
+    const FAULT_WORD: usize = offset_of!(Self, fault) / 8;
+    const LONGEST_WORD: usize = offset_of!(Self, longest) / 8;
+    const KEPT_WORD: usize = offset_of!(Self, kept) / 8;
 }
 
 kernel_struct! {
@@ -187,14 +192,18 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
 
         // Before the scan that overwrites the lengths.
         if let (Some((_, scan, _)), Some(cap)) = (&capped, cap) {
-            scan.reporting(status.offset(4), DevicePtr::NULL)
+            scan.reporting(status.offset(Status::KEPT_WORD), DevicePtr::NULL)
                 .run(stream, of_queries, cap as u32)?;
         }
         if let Some((_, scan, _)) = &by_task {
             scan.reporting(status, DevicePtr::NULL).run(stream, of_tasks, u32::MAX)?;
         }
         if let Some((_, scan, _)) = &by_query {
-            scan.reporting(status, status.offset(3)).run(stream, of_queries, u32::MAX)?;
+            scan.reporting(status, status.offset(Status::LONGEST_WORD)).run(
+                stream,
+                of_queries,
+                u32::MAX,
+            )?;
         }
         let [row_splits, task_splits, capped_splits] =
             [by_query, by_task, capped].map(|it| it.map(|it| it.0));
@@ -287,8 +296,9 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             self.stream()?.zero(count.of_queries, self.query_count())?;
         }
         self.launch(count, false, FULL_WARPS)?;
-        Ok(P::OnGpu::HAS_VIEWS
-            .then(|| anyhow::Ok(status.f_get(2)?.f_ne_tensor(&number(0)?)?))
-            .transpose()?)
+        if !P::OnGpu::HAS_VIEWS {
+            return Ok(None);
+        }
+        Ok(Some(status.f_get(Status::FAULT_WORD as i64)?.f_ne_tensor(&number(0)?)?))
     }
 }
