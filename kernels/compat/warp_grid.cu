@@ -1,4 +1,4 @@
-// The arrays of Warp's grid. src/walk/warp_grid.rs is the same on the CPU.
+// The arrays of Warp's grid. src/compat/warp_grid.rs is the same on the CPU.
 
 #include "bucket_sort/keys.cuh"
 #include "points.cuh"

@@ -17,6 +17,7 @@ DEVICE u32 own_row(const WritePairs& job, u64 entries) {
 
 // A thread for each entry, or for its share of the padding. A matrix has no `i` and no count.
 extern "C" __global__ void __launch_bounds__(THREADS, 6) write_pairs(WritePairs job) {
+  await_previous_kernel();
   const u64 pair = thread_id() * COPIES;
   u64 entries = job.rows.pairs;
   const u64 entry = thread_id() < entries ? job.entries[thread_id()] : ~0ull;

@@ -179,6 +179,7 @@ class Filler {
 };
 
 WALK_KERNEL(6) fill_rows(Launch launch) {
+  await_previous_kernel();
   if (HAS_VIEWS && is_refused(launch.sink.lists.outcome)) return;
   Task task(launch);
   Filler filler(launch, task);

@@ -202,7 +202,7 @@ struct Keeper {
   }
 };
 
-WALK_KERNEL(8) keep_nearest(Launch launch) {
+WALK_KERNEL_OF(8, 4) keep_nearest(Launch launch) {
   Task task(launch);
   const bool packs = HAS_VIEWS && task.end_view <= 1u << (32 - SLOT_BITS) &&
                      launch.walk.records.count < 1u << SLOT_BITS;

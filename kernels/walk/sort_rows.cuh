@@ -90,7 +90,7 @@ DEVICE void sort_in_place(const Launch& launch, const Row& row) {
 }
 
 #define ROW_SORT_KERNEL \
-  extern "C" __global__ void __launch_bounds__(ROW_SORT_THREADS, HAS_VIEWS ? 5 : 6)
+  extern "C" __global__ void __launch_bounds__(ROW_SORT_THREADS, HAS_VIEWS ? 4 : 6)
 
 DEVICE void sort_each_row(const Launch& launch) {
   alignas(16) __shared__ Neighbor copies[LONGEST_SHORT_ROW];

@@ -43,7 +43,6 @@ struct Task {
       return position < number && further[position + 1] < (number - position) * per_share;
     };
     const u32 lowest = of_lane(wanted, 0);
-    if (walk.query_count == 0 || ends_by(walk.query_count - 1, lowest)) return walk.query_count;
     const u32 low =
         warp_partition_point(walk.query_count, [&](u32 it) { return ends_by(it, lowest); });
     u32 found[1];

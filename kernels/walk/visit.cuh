@@ -24,10 +24,10 @@
 constexpr u32 LONG_RUN = 128;
 
 // `blocks` should fit on a multiprocessor at once. Float64 needs more registers.
-#define WALK_KERNEL(blocks)                                                           \
-  extern "C" __global__ void __launch_bounds__(WALK_THREADS, REAL_BITS == 32 ? blocks \
-                                                             : HAS_VIEWS     ? 5      \
-                                                                             : 4)
+#define WALK_KERNEL_OF(blocks, float64_blocks) \
+  extern "C" __global__ void                   \
+  __launch_bounds__(WALK_THREADS, REAL_BITS == 32 ? blocks : float64_blocks)
+#define WALK_KERNEL(blocks) WALK_KERNEL_OF(blocks, (HAS_VIEWS ? 5 : 4))
 
 // Leaves `own_slot` and `confirm` to the caller.
 DEVICE bool is_candidate(const DeviceWalk& walk, const Query& query, u64 slot,
@@ -144,7 +144,6 @@ template <class Sink>
 DEVICE void visit(const Launch& launch, Task& task, Sink& sink) {
   if (!HAS_VIEWS) return (void)visit_view(launch, task, sink);
   const Query home = task.query;
-  if (!__any_sync(FULL_WARP, home.is_active)) return;
   for (u32 view = task.first_view;; ++view) {
     task.query = home;
     task.query.is_active &= view < task.end_view;

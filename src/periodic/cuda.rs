@@ -102,7 +102,7 @@ impl WritePairs {
     fn launch(self, positions: &Cloud, entries: usize, copies: usize) -> Result<()> {
         let variant = [positions.real_bits(), positions.dims as u32, copies as u32];
         let kernels = Stream::current(positions.device)?.load(&PROGRAM, &variant)?;
-        kernels.launch(write_pairs, Grid::covering(entries.max(1), THREADS), self)
+        kernels.launch_early(write_pairs, Grid::covering(entries.max(1), THREADS), self)
     }
 }
 

@@ -5,7 +5,15 @@ import math
 import pytest
 import torch
 
-from spatial_hash import gather, neighbor_list, neighbor_matrix, radius_knn, radius_search, voxelize
+from spatial_hash import (
+    HashEmbedding,
+    gather,
+    neighbor_list,
+    neighbor_matrix,
+    radius_knn,
+    radius_search,
+    voxelize,
+)
 from support import deterministic, threads
 
 
@@ -47,3 +55,15 @@ def test_the_same_bits_on_each_run_and_thread_count(device, name, dtype, is_fini
             runs.append(torch.autograd.grad(result, inputs, upstream, True, materialize_grads=True))
     assert runs[0][0].isfinite().float().mean() > 0.5
     torch.testing.assert_close(runs[1:], runs[:-1], rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("grow", [True, False])
+@pytest.mark.parametrize("count", [300, 30_000])
+def test_an_embedding_of_few_rows_gets_the_same_gradient_on_each_run(device, count, grow):
+    embedding = HashEmbedding(4, 1, capacity=16, grow=grow, device=device)
+    vectors = embedding(torch.randint(5, (count, 1), dtype=torch.int32, device=device))
+    upstream = torch.randn_like(vectors) * torch.randn_like(vectors).mul(3).exp()
+    with deterministic(True):
+        runs = [torch.autograd.grad(vectors, embedding.weight, upstream, True) for _ in range(20)]
+    assert runs[0][0].count_nonzero() == 5 * 4
+    torch.testing.assert_close(runs[1:], runs[:-1], rtol=0, atol=0)

@@ -111,7 +111,7 @@ kernel_struct! {
     }
 }
 
-sink!(Fill, "fill_rows" in "walk/fill.cu", splits: true);
+sink!(Fill, "fill_rows" in "walk/fill.cu", splits: true, starts_early: true);
 
 /// The lengths of a walk's rows, before they are filled. It has splits by query, by task, or both.
 pub struct Counted {

@@ -67,11 +67,13 @@ pub trait Sink: Part {
     const KERNEL: &str;
     /// Whether several tasks may share a query.
     const SPLITS: bool;
+    /// Whether its kernel suits `Kernels::launch_early`.
+    const STARTS_EARLY: bool = false;
 }
 
 /// Makes a struct the argument of a walk's kernel.
 macro_rules! sink {
-    ($sink:ty, $kernel:literal in $file:literal, splits: $splits:literal) => {
+    ($sink:ty, $kernel:literal in $file:literal, splits: $splits:literal $(, starts_early: $early:literal)?) => {
         impl $crate::walk::cuda::Part for $sink {
             const FILE: &str = $file;
         }
@@ -79,6 +81,7 @@ macro_rules! sink {
         impl $crate::walk::cuda::Sink for $sink {
             const KERNEL: &str = $kernel;
             const SPLITS: bool = $splits;
+            $(const STARTS_EARLY: bool = $early;)?
         }
     };
 }
@@ -184,8 +187,9 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
         let (queries, points) = (self.query_count(), self.points().count);
         let has_views = P::OnGpu::HAS_VIEWS;
         // Enough for each image of small systems to have its own, and for the faces of a large one.
+        let each = if self.exclude == Exclude::Mirrors { 8 } else { 16 };
         let spare_shares =
-            if has_views { (16 * queries).clamp(1 << 14, 1 << 18).max(queries / 4) } else { 0 };
+            if has_views { (each * queries).clamp(1 << 14, 1 << 18).max(queries / 4) } else { 0 };
         let wanted = self.stream()?.multiprocessors() * FULL_WARPS * MIN_TASKS_PER_WARP as usize;
         let parts = match queries {
             1..=FEW_QUERIES if points >= MANY_POINTS => (wanted / queries).clamp(1, points >> 10),
@@ -268,7 +272,12 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             space: self.space.on_gpu(),
             sink,
         };
-        self.stream()?.load(&program::<S, P, K>(), &variant)?.launch(Launch::KERNEL, grid, launch)
+        let kernels = self.stream()?.load(&program::<S, P, K>(), &variant)?;
+        if K::STARTS_EARLY {
+            kernels.launch_early(Launch::KERNEL, grid, launch)
+        } else {
+            kernels.launch(Launch::KERNEL, grid, launch)
+        }
     }
 
     fn on_gpu(&self) -> DeviceWalk {
