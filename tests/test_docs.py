@@ -43,7 +43,8 @@ def test_the_recipe_for_sums_adds_nothing_for_a_refused_key(device):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links_lead_to_files(name):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", PAGES[name].read_text())
+    prose = re.sub(r"```.*?```", "", PAGES[name].read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", prose)
     assert [target for target in targets if not (PAGES[name].parent / target).exists()] == []
 
 

@@ -85,7 +85,7 @@ def test_torchs_nvrtc_wins_over_a_toolkits(tmp_path):
 
 @needs_sources
 def test_make_leaves_the_library_to_the_build():
-    plan = ["make", "--dry-run", "--always-make", "build"]
+    plan = ["make", "--dry-run", "--always-make", "--no-print-directory", "build"]
     commands = subprocess.check_output(plan, cwd=ROOT, text=True).splitlines()
     assert "--editable" in commands[-1]
     assert not [command for command in commands if command.startswith("touch python")]

@@ -1,5 +1,6 @@
 """Moving values along indices, beside the lines of plain torch that do the same."""
 
+import statistics
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -44,7 +45,10 @@ def voxelize_row(name: str, points: Tensor, size: float, channels: int) -> Row:
     )
     # The two number their voxels differently.
     torch.testing.assert_close(*(form(features).norm() for form in forms), rtol=1e-3, atol=0)
-    ours, theirs = (median_ms(training_step(form, features), device) for form in forms)
+    # Much of so short a step is waking autograd's thread, whose time drifts. So they take turns.
+    steps = [training_step(form, features) for form in forms]
+    turns = [[median_ms(it, device) for it in steps] for _ in range(7 if device == "cuda" else 1)]
+    ours, theirs = map(statistics.median, zip(*turns, strict=True))
     case = f"voxelize step, {channels} channels, {name}"
     return Row(case, len(points), ours, "packed unique + index_add", theirs)
 
