@@ -1,8 +1,8 @@
-"""Rewrites the tables and the chart of docs/performance.md from benchmark results.
+"""Rewrites the tables and the chart of docs/performance*.md from benchmark results.
 
     python -m benchmarks.report NAME=results.json ...
 
-A line `<!-- NAME suite ... -->` in the page is followed by the table of those suites' rows in the
+A line `<!-- NAME suite ... -->` in a page is followed by the table of those suites' rows in the
 results called NAME. The results called `h100` also give the chart.
 """
 
@@ -14,8 +14,8 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-PAGE = Path(__file__).parents[1] / "docs/performance.md"
-CHART = PAGE.parent / "images/performance.png"
+DOCS = Path(__file__).parents[1] / "docs"
+CHART = DOCS / "images/performance.png"
 CHART_PEERS = {"cuCollections": 16_000_000, "Warp": 1_000_000}
 
 
@@ -83,7 +83,8 @@ def main() -> None:
         rows = [row for row in results.get(name, []) if row["suite"] in suites]
         return f"<!-- {match[1]} -->\n{table(rows)}" if rows else match[0]
 
-    PAGE.write_text(re.sub(r"<!-- (.+) -->\n(?:\|.*\n)*", rewrite, PAGE.read_text()))
+    for page in DOCS.glob("performance*.md"):
+        page.write_text(re.sub(r"<!-- (.+) -->\n(?:\|.*\n)*", rewrite, page.read_text()))
     if set(CHART_PEERS) <= {row["peer"] for row in results["h100"]}:
         draw_chart(results["h100"])
 

@@ -119,6 +119,7 @@ def ascii_ply(before="", after="", more="", faces="", points=CLOUD):
     ids=["accent", "int64", "300", "broken faces", "missing face", "repeats", "empty"],
 )
 def test_ply_files_that_viewers_open(example, tmp_path, parts):
+    pytest.importorskip("trimesh")
     (tmp_path / "cloud.ply").write_text(ascii_ply(**parts), "utf-8")
     read = example("common").read_cloud(tmp_path / "cloud.ply")
     assert read.tolist() == parts.get("points", CLOUD).tolist()
@@ -138,6 +139,7 @@ def test_ply_files_that_viewers_open(example, tmp_path, parts):
     ids=["empty", "half a header", "half a vertex", "few vertices", "no z", "type", "no vertices"],
 )
 def test_a_damaged_ply_file_ends_the_demo_without_a_traceback(run, tmp_path, text):
+    pytest.importorskip("trimesh")
     (tmp_path / "cloud.ply").write_text(text)
     with pytest.raises(SystemExit, match=r"cannot read .*cloud.ply: (expected|Not a ply)"):
         run("demo", tmp_path / "cloud.ply")

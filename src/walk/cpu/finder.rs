@@ -148,7 +148,7 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
     }
 
     /// Whether the scan's own notes name exactly the neighbours.
-    fn notes_masks(&self) -> bool {
+    pub(super) fn notes_masks(&self) -> bool {
         !self.must_filter && self.records.count < NOTED_SLOTS
     }
 

@@ -4,6 +4,7 @@
 mod avx2;
 mod driver;
 mod finder;
+mod mirrored;
 mod scan;
 mod sinks;
 

@@ -13,7 +13,7 @@ use crate::cpu::{Scattered, make_room};
 use crate::torch::{TensorExt, empty};
 use crate::walk::records::index_of;
 use crate::walk::{
-    Counting, Listing, Lists, Nearest, Order, PairLimit, Report, Source, Space, Walk,
+    Counting, Exclude, Listing, Lists, Nearest, Order, PairLimit, Report, Source, Space, Walk,
 };
 
 pub fn order_queries<T: Coordinate>(
@@ -41,6 +41,15 @@ pub fn lengths<T: Coordinate>(
     walk: &Walk<impl Source, impl Space>,
     lengths: &mut Tensor,
 ) -> Result<()> {
+    // In a ball that is not empty, a finite point is at distance 0 from itself.
+    if walk.queries.is_none() && matches!(walk.exclude, Exclude::Nothing | Exclude::Own) {
+        let halved = walk.excluding(Exclude::Mirrors);
+        let halved = HostWalk::<T>::new(&halved)?;
+        if halved.can_count_both_ways() {
+            let counts_itself = walk.exclude == Exclude::Nothing && walk.ball.limit >= 0.0;
+            return halved.count_both_ways(counts_itself, lengths);
+        }
+    }
     HostWalk::<T>::new(walk)?.write_lengths(lengths)
 }
 
