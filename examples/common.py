@@ -125,6 +125,14 @@ def draw_cloud(
     return drawn
 
 
+def save_labelled(points: Tensor, labels: Tensor, title: str, path: Path) -> None:
+    """A picture of a simulated scan, with a colour for each of its three classes."""
+    figure, panel = plt.subplots(figsize=(12, 7), layout="constrained")
+    palette = torch.tensor([[0.35, 0.5, 0.85], [1.0, 0.7, 0.3], [0.3, 0.9, 0.5]])
+    draw_cloud(panel, points, palette[labels.cpu()], title)
+    save(figure, path)
+
+
 def save(figure: plt.Figure, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110, bbox_inches="tight")

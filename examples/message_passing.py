@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import matplotlib.pyplot as plt
 import torch
 from torch import Tensor
 from torch.nn import BatchNorm1d, Linear, ReLU, Sequential
@@ -102,10 +101,7 @@ def main() -> None:
         f"{accuracy:.1%} labelled correctly"
     )
     print(summary)
-    figure, panel = plt.subplots(figsize=(12, 7), layout="constrained")
-    palette = torch.tensor([[0.35, 0.5, 0.85], [1.0, 0.7, 0.3], [0.3, 0.9, 0.5]])
-    common.draw_cloud(panel, points, palette[guesses.cpu()], summary)
-    common.save(figure, options.out)
+    common.save_labelled(points, guesses, summary, options.out)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """A submanifold sparse convolution from a hash set, trained to tell a scan's surfaces apart."""
 
-import matplotlib.pyplot as plt
 import torch
 from torch import Tensor
 from tqdm import trange
@@ -71,10 +70,7 @@ def main() -> None:
     accuracy = (guesses == labels).float().mean()
     summary = f"{len(coords):,} voxels of an unseen scan, {accuracy:.1%} labelled correctly"
     print(summary)
-    figure, panel = plt.subplots(figsize=(12, 7), layout="constrained")
-    palette = torch.tensor([[0.35, 0.5, 0.85], [1.0, 0.7, 0.3], [0.3, 0.9, 0.5]])
-    common.draw_cloud(panel, coords, palette[guesses.cpu()], summary)
-    common.save(figure, options.out)
+    common.save_labelled(coords, guesses, summary, options.out)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import spatial_hash as sh
 
 from ..harness import Row, median_ms
 from ..training_inputs import clouds, deterministic, training_step
+from .voxelize import packed_unique
 
 CHANNELS = 32
 # With more points, a peer's weighted sum takes many seconds on a CPU.
@@ -30,9 +31,7 @@ def beside(case: str, points: Tensor, ours: Callable, peer: str, theirs: Callabl
 
 
 def means_by_packed_keys(points: Tensor, size: float, features: Tensor) -> Tensor:
-    x, y, z = (points / size).floor().long().unbind(1)
-    keys = z.add(y, alpha=1 << 21).add(x, alpha=1 << 42)
-    _, inverse, counts = keys.unique(return_inverse=True, return_counts=True)
+    inverse, counts = packed_unique(points, size)
     sums = features.new_zeros(len(counts), features.shape[1]).index_add_(0, inverse, features)
     return sums / counts[:, None]
 

@@ -25,14 +25,16 @@ def by_rows(points: torch.Tensor, size: float) -> tuple[torch.Tensor, torch.Tens
     return inverse, mean_by_scatter(points, inverse, counts)
 
 
-def by_packed_keys(points: torch.Tensor, size: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """Much faster, but only right for coordinates within 21 bits."""
+def packed_unique(points: torch.Tensor, size: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each point's voxel, and their counts. Only right for coordinates within 21 bits."""
     x, y, z = (points / size).floor().long().unbind(1)
-    _, inverse, counts = (
-        z.add(y, alpha=1 << 21)
-        .add(x, alpha=1 << 42)
-        .unique(return_inverse=True, return_counts=True)
-    )
+    keys = z.add(y, alpha=1 << 21).add(x, alpha=1 << 42)
+    _, inverse, counts = keys.unique(return_inverse=True, return_counts=True)
+    return inverse, counts
+
+
+def by_packed_keys(points: torch.Tensor, size: float) -> tuple[torch.Tensor, torch.Tensor]:
+    inverse, counts = packed_unique(points, size)
     return inverse, mean_by_scatter(points, inverse, counts)
 
 

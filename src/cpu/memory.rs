@@ -25,10 +25,16 @@ pub fn prefetch<T>(items: &[T], index: usize) {
     prefetch_address(items.as_ptr().wrapping_add(index));
 }
 
-/// As `prefetch`, for `length` items from `start`. The processor itself follows a long row.
+/// As `prefetch`, for `length` items from `start`.
 #[inline(always)]
 pub fn prefetch_row<T>(items: &[T], start: usize, length: usize) {
-    let (first, bytes) = (items.as_ptr().wrapping_add(start).cast::<u8>(), length * size_of::<T>());
+    prefetch_row_at(items.as_ptr().wrapping_add(start), length);
+}
+
+/// Any address is harmless. The processor itself follows a long row.
+#[inline(always)]
+pub(super) fn prefetch_row_at<T>(first: *const T, length: usize) {
+    let (first, bytes) = (first.cast::<u8>(), length * size_of::<T>());
     for line in 0..bytes.div_ceil(64).min(8) {
         prefetch_address(first.wrapping_add(64 * line));
     }

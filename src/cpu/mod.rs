@@ -8,7 +8,7 @@ mod workers;
 
 pub use memory::{
     OutOfMemory, atomic_u32, atomic_u64, ensure_room, make_room, physical_memory,
-    prefer_huge_pages, prefetch, prefetch_address, prefetch_row,
+    prefer_huge_pages, prefetch, prefetch_row,
 };
 pub use per_process::PerProcess;
 pub use scattered::Scattered;

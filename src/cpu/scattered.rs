@@ -7,7 +7,7 @@ use anyhow::Result;
 use bytemuck::Pod;
 use tch::Tensor;
 
-use super::prefetch_address;
+use super::memory::{prefetch_address, prefetch_row_at};
 use crate::torch::TensorExt;
 
 /// A result whose rows are written by different threads, in no order.
@@ -31,10 +31,7 @@ impl<'a, T: Pod> Scattered<'a, T> {
     /// As `prefetch`, for rows that all have one length, which then decides the number of lines.
     #[inline(always)]
     pub fn prefetch_row(&self, range: Range<usize>) {
-        let first = self.all.cast::<T>().wrapping_add(range.start).cast::<u8>();
-        for line in 0..((range.end - range.start) * size_of::<T>()).div_ceil(64).min(8) {
-            prefetch_address(first.wrapping_add(64 * line));
-        }
+        prefetch_row_at(self.all.cast::<T>().wrapping_add(range.start), range.end - range.start);
     }
 
     /// # Safety
