@@ -8,11 +8,13 @@ using Real = f32;
 using RealBits = i32;
 constexpr Real LARGEST_REAL = 0x1.fffffep127f, REAL_EPSILON = 0x1p-23f;
 DEVICE RealBits bits_of(Real value) { return __float_as_int(value); }
+DEVICE Real real_of(RealBits bits) { return __int_as_float(bits); }
 #else
 using Real = f64;
 using RealBits = i64;
 constexpr Real LARGEST_REAL = 0x1.fffffffffffffp1023, REAL_EPSILON = 0x1p-52;
 DEVICE RealBits bits_of(Real value) { return __double_as_longlong(value); }
+DEVICE Real real_of(RealBits bits) { return __longlong_as_double(bits); }
 #endif
 
 DEVICE Real infinity() { return __int_as_float(0x7f800000); }

@@ -7,6 +7,7 @@ using i32 = int;
 using u32 = unsigned int;
 using i64 = long long;
 using u64 = unsigned long long;
+using u128 = unsigned __int128;
 using f32 = float;
 using f64 = double;
 
@@ -50,6 +51,12 @@ DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// See src/cuda/gate.rs.
+template <class Gate>
+DEVICE bool is_shut(Gate gate) {
+  return gate.word && !*gate.word;
 }
 
 template <class T>

@@ -20,6 +20,7 @@ mod ranking;
 mod search;
 mod segments;
 mod torch;
+mod tree;
 mod voxelize;
 mod walk;
 
@@ -46,6 +47,8 @@ fn programs() -> impl Iterator<Item = cuda::Program> {
     (PROGRAMS.iter().copied().copied())
         .chain(walk::cuda::programs::<Cells, Open>())
         .chain(walk::cuda::programs::<Cells, Periodic>())
+        .chain(walk::cuda::list_programs::<tree::Tree, Open>())
+        .chain(search::capped::programs::<Open>())
         .chain([periodic::cuda::walk_program()])
         .chain(clusters::cuda::walk_programs::<Open>())
         .chain(clusters::cuda::walk_programs::<Periodic>())
@@ -63,6 +66,7 @@ const PROGRAMS: &[&cuda::Program] = &[
     &hashmap::cuda::MAINTENANCE,
     &hashmap::values::PROGRAM,
     &cells::BUILD_PROGRAM,
+    &tree::BUILD_PROGRAM,
     &walk::cuda::SCAN_PROGRAM,
     &walk::records::PROGRAM,
     &clusters::cuda::PROGRAM,

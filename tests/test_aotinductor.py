@@ -24,7 +24,13 @@ OF_GROWTH = {"_hashmap_rows_needed", "_hashmap_forbid_capture"}
 def searches(points, batch):
     grid = sh.HashGrid((4, 4, 4))
     grid.build(points, 0.2, batch)
+    tree = sh.PointTree()
+    tree.build(points)
     return [
+        *tree.knn(3, radius=0.2, index_dtype=torch.int64),
+        *sh.knn(points, 2, batch=batch),
+        *sh.radius_knn(points, torch.inf, 2, keep="first"),
+        *sh.radius_search(points, points[:, 0] / 4, point_radii=points[:, 1] / 4),
         sh.edge_index(sh.radius_search(points, 0.2)),
         *sh.radius_search(points, 0.2, return_distances=True, index_dtype=torch.int64),
         *sh.radius_knn(points, 0.2, 4, batch=batch, metric="L1"),

@@ -319,6 +319,7 @@ std::map<std::string_view, Rule> make_rules() {
 
       {"_radius_search_v2_coded", search_rule()},
       {"_radius_knn_v2", search_rule()},
+      {"_knn_coded", search_rule()},
       {"_distances_backward",
        {{"gradient", "points"},
         0,

@@ -4,6 +4,7 @@
 // every item, and counts the digits of every pass.
 template <class KeyOf>
 DEVICE void write_keys(const SortKeys& sort, KeyOf key_of) {
+  if (is_shut(sort.gate)) return;
   __shared__ u32 histograms[MAX_PASSES][SORT_THREADS];
   for (u32 pass = 0; pass < sort.passes; ++pass) histograms[pass][threadIdx.x] = 0;
   __syncthreads();

@@ -45,6 +45,7 @@ DEVICE u32 count_before(const volatile u32* progress, u32 digits, i32 tile) {
 template <u32 TILE>
 DEVICE void sort_tile(const SortPass& pass) {
   await_previous_kernel();
+  if (is_shut(pass.gate)) return;
   constexpr u32 ITEMS = TILE / SORT_THREADS;
   __shared__ union {
     u16 counts[SORT_WARPS][SORT_THREADS];

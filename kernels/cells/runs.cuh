@@ -32,7 +32,7 @@ struct Span {
 
 class Runs {
  public:
-  DEVICE Runs(const Source& cells, const Query& query) : cells(cells) {
+  DEVICE Runs(const Launch& launch, const Query& query) : cells(launch.source) {
     const Layout layout = *cells.layout;
     const u32 x_shift = x_shift_of(layout);
     const Axis across(cells.scale, 0);

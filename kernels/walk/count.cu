@@ -6,6 +6,8 @@
 // Short runs would contend for the total, and even too many of them are counted quickly.
 constexpr u32 REPORTED = 4096;
 constexpr u32 TOO_MANY = 1u << 31;
+// The slots of a long run that are tested before the cap is looked at again.
+constexpr u32 CAPPED_PIECE = 512;
 
 struct Counter {
   const Launch& launch;
@@ -27,9 +29,14 @@ struct Counter {
 
   DEVICE bool long_run(u32 owner, const Query& owners, Run run) {
     u32 hits = 0;
-    test_together<256 / REAL_BITS>(launch, owners, run,
-                                   [&](bool hit, u32, const Record&) { hits += hit; });
-    hits = of_lane(warp_inclusive_sum(hits), WARP_SIZE - 1);
+    const u32 cap = launch.sink.cap, before = of_lane(found, owner);
+    const u32 piece = cap == ~0u ? run.end - run.begin : CAPPED_PIECE;
+    for (u32 first = run.begin; first < run.end && before + hits <= cap; first += piece) {
+      u32 own = 0;
+      test_together<256 / REAL_BITS>(launch, owners, {first, min(first + piece, run.end)},
+                                     [&](bool hit, u32, const Record&) { own += hit; });
+      hits += of_lane(warp_inclusive_sum(own), WARP_SIZE - 1);
+    }
     if (lane_id() == owner) found += hits;
     if (hits >= REPORTED) return of_lane(lane_id() > 0 || report(hits), 0);
     if (HAS_VIEWS && lane_id() == owner) unreported += hits;

@@ -3,11 +3,11 @@
 KERNEL(GATHER_THREADS) gather_records(Gather gather) {
   await_previous_kernel();
   const u32 slot = thread_id(), count = gather.records.count;
-  if (slot >= count + GROUP) return;
+  if (slot >= count + GROUP || is_shut(gather.gate)) return;
   Record record = {};
   i64 item = 0;
   if (slot < count) {
-    const u32 id = gather.ids[slot];
+    const u32 id = gather.ids ? gather.ids[slot] : slot;
     if (id < count) {
       record.point = load_point(gather.points, id);
       item = load_item(gather.points, id);

@@ -1,26 +1,9 @@
 // The best k neighbours of each query, in one walk. A query's row of the result stays sorted while
 // the warp merges hits into it, up to 32 at a time. Until the end it holds measures, not distances.
 
+#include "walk/kept_row.cuh"
 #include "walk/rank.cuh"
 #include "walk/visit.cuh"
-
-// Rows with no padding, and no distances.
-constexpr bool RAGGED = OPTION == 3;
-
-// Sorts one neighbour from each lane.
-DEVICE Neighbor sort_lanes(const Views& views, Neighbor own) {
-#pragma unroll
-  for (u32 half = 1; half < WARP_SIZE; half *= 2) {
-#pragma unroll
-    for (u32 stride = half; stride > 0; stride /= 2) {
-      const u32 partner = stride == half ? 2 * half - 1 : stride;
-      const Neighbor other = {__shfl_xor_sync(FULL_WARP, own.measure, partner),
-                              __shfl_xor_sync(FULL_WARP, own.entry, partner)};
-      if (precedes(views, other, own) == !(lane_id() & stride)) own = other;
-    }
-  }
-  return own;
-}
 
 // How many of the lanes' `sorted` neighbours precede this lane's `wanted`.
 DEVICE u32 count_preceding(const Views& views, Neighbor sorted, Neighbor wanted) {
@@ -31,26 +14,6 @@ DEVICE u32 count_preceding(const Views& views, Neighbor sorted, Neighbor wanted)
   }
   return count + precedes(views, of_lane(sorted, count), wanted);
 }
-
-struct Row {
-  Entry* entries;
-  Real* measures;
-  Views views;
-
-  DEVICE Row(const Launch& launch, u32 query) : views(launch.space, query) {
-    const Keep& keep = launch.sink;
-    const u64 start = RAGGED ? keep.row_splits[query] : (u64)query * keep.k;
-    entries = (Entry*)keep.entries + start;
-    measures = (Real*)keep.distances + start;
-  }
-
-  DEVICE Neighbor get(u32 i) const { return {RAGGED ? 0 : measures[i], entries[i]}; }
-
-  DEVICE void set(u32 i, Neighbor neighbor) const {
-    if (!RAGGED) measures[i] = neighbor.measure;
-    entries[i] = neighbor.entry;
-  }
-};
 
 // Merges the lanes' neighbours into a row that holds `kept`. Lanes without one pass `none()`.
 __device__ __noinline__ void merge(Row row, u32 kept, u32 k, Neighbor fresh) {
@@ -85,7 +48,7 @@ constexpr u32 SLOT_BITS = 25;
 
 struct Keeper {
   const Launch& launch;
-  const Keep& pass;
+  const KeptRows& pass;
   const Query& query;
   // Whether a held slot has its view above it, so that the lane need not merge before it moves.
   bool packs;
@@ -165,7 +128,7 @@ struct Keeper {
     const Query owners = query_of(owner);
     const auto neighbor_at = [&](u32 number) { return held_by(owner, owners, row, number); };
     const auto write = [&](u32 rank, Neighbor neighbor) {
-      if (rank < pass.k) row.set(rank, {reported(pass.report, neighbor.measure), neighbor.entry});
+      if (rank < pass.k) row.report(pass, rank, neighbor);
     };
     if constexpr (ITEMS > 1) {
       alignas(16) __shared__ u32 keys[ITEMS * WALK_THREADS];
@@ -196,17 +159,30 @@ struct Keeper {
       for (u32 i = written + lane_id(); i < k && !RAGGED; i += WARP_SIZE)
         row.set(i, Neighbor::none());
     }
-    if (!query.exists || RAGGED) return;
-    pass.counts[query.index] = HAS_VIEWS && fault_of(launch) ? -1 : min(total, k);
-    pass.truncated[query.index] = total > k;
+    if (!query.exists) return;
+    close_row(pass, query.index, total);
+    if (HAS_VIEWS && fault_of(launch)) pass.counts[query.index] = -1;
   }
 };
 
+DEVICE bool is_crowded(const Launch& launch, const Query& query) {
+  Runs runs(launch, query);
+  u32 candidates = 0;
+  for (Run run; runs.next(run);) candidates += run.end - run.begin;
+  return candidates > launch.sink.budget;
+}
+
 WALK_KERNEL_OF(8, 4) keep_nearest(Launch launch) {
+  const KeptRows& rows = launch.sink.rows;
+  if (!HAS_VIEWS && is_shut(rows.gate)) return;
   Task task(launch);
+  if (!HAS_VIEWS) {
+    skip_unless_open(rows, task.query);
+    if (rows.is_any_open && is_crowded(launch, task.query)) leave_open(rows, task.query);
+  }
   const bool packs = HAS_VIEWS && task.end_view <= 1u << (32 - SLOT_BITS) &&
                      launch.walk.records.count < 1u << SLOT_BITS;
-  Keeper keeper = {launch, launch.sink, task.query, packs};
+  Keeper keeper = {launch, rows, task.query, packs};
   if (!HAS_VIEWS || !fault_of(launch)) visit(launch, task, keeper);
   keeper.finish();
 }

@@ -42,6 +42,10 @@ DEVICE bool precedes(const Views& views, Neighbor a, Neighbor b) {
   if (HAS_VIEWS && (BY_INDEX || a.measure == b.measure) && (u32)a.entry == (u32)b.entry) {
     return a.entry != b.entry && view_precedes(views, (u64)a.entry >> 32, (u64)b.entry >> 32);
   }
+  if (!BY_INDEX && !HAS_VIEWS && REAL_BITS == 32) {
+    // A measure's bits are in its own order, so one comparison does.
+    return ((u64)bits_of(a.measure) << 32 | a.entry) < ((u64)bits_of(b.measure) << 32 | b.entry);
+  }
   return BY_INDEX || a.measure == b.measure ? (u32)a.entry < (u32)b.entry : a.measure < b.measure;
 }
 

@@ -12,6 +12,8 @@ struct Query {
   u32 own_slot, first_slot, least_index;
   // One that exists but is not active has no neighbours.
   bool exists, is_active, is_lumped;
+  // Only with RADII.
+  Real radius, limit;
 };
 
 // A range of slots.
@@ -21,15 +23,36 @@ struct Run {
 
 constexpr u32 NO_SLOT = 1u << 31;
 
-DEVICE Query make_query(Point point, i64 item, u32 index, u32 position, bool excludes_own) {
+// As `Ball::limit_of`.
+DEVICE Real limit_of(const DeviceWalk& walk, Real radius) {
+  const Real limit = METRIC == METRIC_L2 ? radius * radius : radius;
+  if (!(radius >= 0)) return -1;
+  if (walk.inclusive || radius == infinity()) return limit;
+  return limit == 0 ? -1 : real_of(bits_of(limit) - 1);
+}
+
+// The greatest measure of a query's neighbour, whose own radius is asked for only if it has one.
+template <class OwnRadius>
+DEVICE Real limit_of(const DeviceWalk& walk, const Query& query, OwnRadius own_radius) {
+  if (RADII == 2) return limit_of(walk, query.radius + own_radius());
+  return RADII ? query.limit : (Real)walk.limit;
+}
+
+DEVICE Query make_query(const DeviceWalk& walk, Point point, i64 item, u32 index, u32 position,
+                        bool excludes_own) {
   const u32 own_slot = excludes_own ? position : NO_SLOT;
-  return {point,        item,      index, position,         0,    own_slot,
-          position + 1, index + 1, true,  is_finite(point), false};
+  Query query = {point,        item,      index, position,         0,    own_slot,
+                 position + 1, index + 1, true,  is_finite(point), false};
+  if (RADII) {
+    query.radius = walk.query_radii ? ((const Real*)walk.query_radii)[index] : (Real)walk.radius;
+    query.limit = limit_of(walk, query.radius);
+  }
+  return query;
 }
 
 DEVICE Query given_query(const DeviceWalk& walk, u32 index, u32 position = 0) {
   const i64 item = BATCHED ? load_item(walk.queries, index) : 0;
-  return make_query(load_point(walk.queries, index), item, index, position, false);
+  return make_query(walk, load_point(walk.queries, index), item, index, position, false);
 }
 
 // Queries are taken in bucket order, so that a warp's lanes read the same records.
@@ -42,7 +65,7 @@ DEVICE Query query_at(const DeviceWalk& walk, u64 position) {
   // The bound is for damaged records.
   const u32 index = min((u32)record.index, walk.query_count - 1);
   const i64 item = BATCHED ? walk.records.items[position] : 0;
-  return make_query(record.point, item, index, position, walk.excludes_own);
+  return make_query(walk, record.point, item, index, position, walk.excludes_own);
 }
 
 template <class T>
@@ -61,17 +84,22 @@ DEVICE Query of_lane(const Query& query, u32 lane) {
   if (EXCLUDE == EXCLUDE_MIRRORS) other.position = of_lane(query.position, lane);
   if (EXCLUDE == EXCLUDE_LOWER_INDEX) other.least_index = of_lane(query.least_index, lane);
   if (HAS_VIEWS) other.view = of_lane(query.view, lane);
+  if (RADII == 1) other.limit = of_lane(query.limit, lane);
+  if (RADII == 2) other.radius = of_lane(query.radius, lane);
   other.own_slot = of_lane(query.own_slot, lane);
   other.exists = other.is_active = true;
   return other;
 }
 
 // The distance, or for L2 its square. The order of the sums is part of the contract.
-DEVICE Real measure(Point point, Point query) {
-  const Real x = point.x - query.x, y = point.y - query.y, z = point.z - query.z;
+DEVICE Real measure(Real x, Real y, Real z) {
   if (METRIC == METRIC_L2) return x * x + (y * y + z * z);
   if (METRIC == METRIC_L1) return fabs(x) + (fabs(y) + fabs(z));
   return fmax(fabs(x), fmax(fabs(y), fabs(z)));
+}
+
+DEVICE Real measure(Point point, Point query) {
+  return measure(point.x - query.x, point.y - query.y, point.z - query.z);
 }
 
 DEVICE Real reported(u32 report, Real value) {

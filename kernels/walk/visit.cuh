@@ -2,7 +2,7 @@
 //
 // The source says where candidates come from:
 //
-//   Runs(source, query).next(run)   gives each run of slots once, and then false and empty runs
+//   Runs(launch, query).next(run)   gives each run of slots once, and then false and empty runs
 //   bucket_of_query(source, query)  equal or close for queries that read the same runs
 //   fault_of(source)                not zero if the table was found to be damaged
 //
@@ -33,7 +33,8 @@ constexpr u32 LONG_RUN = 128;
 DEVICE bool is_candidate(const DeviceWalk& walk, const Query& query, u64 slot,
                          const Record& record) {
   const Point point = record.point, centre = query.point;
-  bool hit = measure(point, centre) <= (Real)walk.limit;
+  const auto own_radius = [&] { return ((const Real*)walk.point_radii)[record.index]; };
+  bool hit = measure(point, centre) <= limit_of(walk, query, own_radius);
   if (BATCHED) hit &= __ldg(walk.records.items + slot) == query.item;
   if (EXCLUDE == EXCLUDE_COINCIDENT)
     hit &= point.x != centre.x | point.y != centre.y | point.z != centre.z;
@@ -110,7 +111,7 @@ DEVICE Run own_part(const DeviceWalk& walk, const Task& task, Run run) {
 
 template <class Sink>
 DEVICE bool visit_view(const Launch& launch, const Task& task, Sink& sink) {
-  Runs runs(launch.source, task.query);
+  Runs runs(launch, task.query);
   // The next run's bounds load while this one is tested.
   Run upcoming;
   bool more = runs.next(upcoming);

@@ -13,7 +13,8 @@ from .edges import edge_index
 from .hash_grid import HashGrid
 from .indexing import gather, gather_sum, group_indices, scatter
 from .periodic import NeighborList, NeighborMatrix, neighbor_list, neighbor_matrix
-from .search import NearestNeighbors, Neighbors, radius_count, radius_knn, radius_search
+from .point_tree import PointTree
+from .search import NearestNeighbors, Neighbors, knn, radius_count, radius_knn, radius_search
 from .voxels import Voxels, voxelize
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "NeighborList",
     "NeighborMatrix",
     "Neighbors",
+    "PointTree",
     "ShardedHashMap",
     "Voxels",
     "compat",
@@ -33,6 +35,7 @@ __all__ = [
     "gather",
     "gather_sum",
     "group_indices",
+    "knn",
     "neighbor_list",
     "neighbor_matrix",
     "radius_count",

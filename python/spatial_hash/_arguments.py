@@ -17,7 +17,9 @@ from torch.compiler import is_dynamo_compiling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_NUMBERS = (float, int, bool, float | None, int | None)
+# As a radius, only a tensor of one element is a number.
+_RADIUS = float | int | Tensor
+_NUMBERS = (float, int, bool, float | None, int | None, _RADIUS)
 _NAMES = {
     Tensor: "a torch.Tensor",
     torch.dtype: "a torch.dtype",
@@ -65,13 +67,19 @@ def in_place_of(function: Function, wrapper: Any) -> Function:
 def for_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` as `torch.compile` should trace it. A graph cannot read a number from a tensor."""
     parameters = inspect.signature(function).parameters.values()
-    numbers = [(i, each.name) for i, each in enumerate(parameters) if each.annotation in _NUMBERS]
+    numbers = [
+        (i, each.name, each.annotation == _RADIUS)
+        for i, each in enumerate(parameters)
+        if each.annotation in _NUMBERS
+    ]
     if not numbers:
         return function
 
     def traced(*arguments: Any, **keywords: Any) -> Any:
-        for position, name in numbers:
+        for position, name, is_radius in numbers:
             value = arguments[position] if position < len(arguments) else keywords.get(name)
+            if is_radius and isinstance(value, Tensor) and value.numel() != 1:
+                continue
             # To the compiler, a NumPy scalar is an array.
             if isinstance(value, (Tensor, np.ndarray)):
                 torch._dynamo.graph_break(f"{name} must be a Python number to be part of a graph")

@@ -1,4 +1,4 @@
-"""Makes containers and grids right in an `AveragedModel`, with no call from the user.
+"""Makes containers, grids and trees right in an `AveragedModel`, with no call from the user.
 
 It pairs tensors row by row, and with `use_buffers` it averages keys too. A submodule has no say in
 that, so a global hook gives it another `update_parameters` as it takes its copy of the model.
@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim.swa_utils import AveragedModel
 
+from ._stored_points import StoredPoints
 from ._wrappers import on_wrapping
 from .containers.container import Container, is_scripted_container
 from .containers.rows import read_rows
 from .containers.sharded import ShardedHashMap
-from .hash_grid import HashGrid
 
 
 def _prepare(parent: AveragedModel, child: Module) -> None:
@@ -38,7 +38,7 @@ def update_parameters(averaged: AveragedModel, model: Module, *more: Any, **name
             _take_keys(average, source)
         for copy, grid in zip(_grids(averaged), _grids(model), strict=True):
             # A grid that was never built does not know its device yet.
-            copy.load_state_dict(grid.state_dict(), assign=copy._cell_width == 0)
+            copy.load_state_dict(grid.state_dict(), assign=not copy._is_built)
     own = averaged.module
     vars(averaged)["module"] = _with_averaged_buffers(own)
     try:
@@ -55,8 +55,8 @@ def _shards(model: Module) -> list[Container]:
     return [module.shard for module in model.modules() if isinstance(module, ShardedHashMap)]
 
 
-def _grids(model: Module) -> list[HashGrid]:
-    return [module for module in model.modules() if isinstance(module, HashGrid)]
+def _grids(model: Module) -> list[StoredPoints]:
+    return [module for module in model.modules() if isinstance(module, StoredPoints)]
 
 
 def _is_exact(tensor: Tensor) -> bool:

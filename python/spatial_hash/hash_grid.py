@@ -2,21 +2,20 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ._derivatives import is_tracked
+from ._stored_points import StoredPoints, snapshot
 from .containers.atomic import atomic, uninterrupted
-from .containers.checkpoints import guard_checkpoints
 from .containers.locks import give_lock
-from .containers.pickling import keep_for_spawned_process, postponed
+from .containers.pickling import postponed
 from .search import NearestNeighbors, Neighbors
 
 
-class HashGrid(torch.nn.Module):
+class HashGrid(StoredPoints):
     """Points sorted into cells: build once, search often, rebuild in place.
 
     ``build`` and ``knn`` never wait for the device, so both can be captured in a CUDA graph. The
@@ -36,13 +35,8 @@ class HashGrid(torch.nn.Module):
     Loading sorts them again, so a file depends on no layout.
     """
 
-    # The state is in plain attributes. As buffers, `half()` would round the points, and
-    # DistributedDataParallel would overwrite each rank's cloud with the first rank's.
+    _SETTING = "cell_width"
     _dims: list[int]
-    _batch: Tensor | None
-    _tracked: Tensor | None
-    _buckets: list[Tensor]
-    _storage: dict[str, Tensor]
 
     def __init__(self, dims: Sequence[int] | None = None) -> None:
         super().__init__()
@@ -51,31 +45,9 @@ class HashGrid(torch.nn.Module):
 
     def _reset(self, dims: list[int], capacity: int, no_points: Tensor) -> None:
         self._dims = dims
-        self._capacity = capacity
-        self._points = no_points
-        self._batch = None
-        # Zero until the first build.
         self._cell_width = 0.0
-        self._cells = no_points.int()
-        self._buckets = torch.jit.annotate(list[Tensor], [])
-        # The points again, as part of autograd's graph.
-        self._tracked = None
-        # The memory that the tensors above are views of.
-        self._storage = torch.jit.annotate(dict[str, Tensor], {})
-
-    @torch.jit.export
-    @atomic
-    def reserve(self, num_points: int) -> None:
-        """Makes room for ``num_points``, so that builds of up to that many use the same memory.
-
-        It never shrinks. The next build takes the memory, on the device of its points. A CUDA graph
-        that holds this grid must be captured again after the grid has grown.
-        """
-        if num_points < 0 or num_points > 1 << 30:
-            raise ValueError(f"num_points must be from 0 to {1 << 30}, got {num_points}")
-        if num_points > max(self._capacity, self._points.shape[0]):
-            self._storage.clear()
-        self._capacity = max(self._capacity, int(num_points))
+        self._capacity = capacity
+        self._forget(no_points)
 
     @torch.jit.export
     @atomic
@@ -91,11 +63,7 @@ class HashGrid(torch.nn.Module):
             batch: an integer for each point, in any order. Neighbours share it.
         """
         cells = torch.ops.spatial_hash._hash_grid_build(points, cell_width, batch)
-        # The points and batch come first, since they may be views of the arrays that follow.
-        arrays = {"points": points.detach()}
-        if batch is not None:
-            arrays["batch"] = batch
-        arrays["cells"] = cells
+        arrays = snapshot(points, batch, cells)
         if len(self._dims) > 0:
             ids, buckets, starts, ends = torch.ops.spatial_hash._hash_grid_buckets(
                 points, cell_width, batch, self._dims
@@ -107,32 +75,10 @@ class HashGrid(torch.nn.Module):
 
     @uninterrupted
     def _replace(self, arrays: dict[str, Tensor], tracked: Tensor | None, width: float) -> None:
-        places: dict[str, Tensor] = {}
-        for name, values in arrays.items():
-            places[name] = self._place(name, values, arrays["points"])
-        # Nothing has changed so far, and nothing below can run out of memory.
-        for name, values in arrays.items():
-            places[name].copy_(values)
-        self._points, self._cells = places["points"], places["cells"]
-        self._batch = places.get("batch")
+        places = self._store(arrays, tracked)
         if len(self._dims) > 0:
             self._buckets = [places["ids"], places["buckets"], places["starts"], places["ends"]]
-        self._tracked = tracked
         self._cell_width = width
-
-    def _place(self, name: str, values: Tensor, points: Tensor) -> Tensor:
-        """Memory for ``values``, at the address of the last ones if they fit there."""
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return torch.empty_like(values)
-        storage = self._storage.get(name)
-        if storage is None or not _can_hold(storage, values):
-            spare = max(self._capacity - points.shape[0], 0)
-            # The number of buckets grows in steps.
-            room = values.numel() + (_per_point(name, points) * (spare + 256) if spare > 0 else 0)
-            storage = values.new_empty(room)
-            self._storage[name] = storage
-        strides = [1] if values.dim() == 1 else [values.shape[1], 1]
-        return storage.as_strided(values.shape, strides)
 
     @torch.jit.export
     @atomic
@@ -152,7 +98,7 @@ class HashGrid(torch.nn.Module):
         """:func:`radius_search` among the points of the last build."""
         index, row_splits, distances = torch.ops.spatial_hash._radius_search_v2(
             self._built_points(), radius, queries, self._batch, query_batch, metric, inclusive,
-            exclude_self, return_distances, squared, sort, index_dtype, self._cells,
+            exclude_self, return_distances, squared, sort, index_dtype, self._table,
             self._cell_width,
         )  # fmt: skip
         return Neighbors(index, row_splits, distances)
@@ -174,15 +120,9 @@ class HashGrid(torch.nn.Module):
         """:func:`radius_knn` among the points of the last build."""
         index, counts, distances, truncated = torch.ops.spatial_hash._radius_knn_v2(
             self._built_points(), radius, k, queries, self._batch, query_batch, metric, inclusive,
-            exclude_self, keep, squared, self._cells, self._cell_width,
+            exclude_self, keep, squared, self._table, self._cell_width,
         )  # fmt: skip
         return NearestNeighbors(index, counts, distances, truncated)
-
-    def _built_points(self) -> Tensor:
-        if self._cell_width == 0:
-            raise RuntimeError("the grid has no points yet: call build first")
-        tracked = self._tracked
-        return self._points if tracked is None else tracked
 
     @property
     def dims(self) -> tuple[int, int, int]:
@@ -218,7 +158,7 @@ class HashGrid(torch.nn.Module):
             return self._buckets
         # Builds without `dims` skip these arrays, since no search needs them.
         x, y, z = self.dims
-        width = self._cell_width if self._cell_width > 0 else 1.0
+        width = self._cell_width if self._is_built else 1.0
         ids, buckets, starts, ends = torch.ops.spatial_hash._hash_grid_buckets(
             self._points, width, self._batch, [x, y, z]
         )
@@ -239,12 +179,7 @@ class HashGrid(torch.nn.Module):
     @torch.jit.export
     @atomic
     def __getstate__(self) -> tuple[list[int], int, Tensor, Tensor | None, float, bool]:
-        # Clones leave the reserved memory out of the file.
-        batch = self._batch
-        batch = None if batch is None else batch.clone()
-        points = self._points.clone()
-        if not torch.jit.is_scripting():
-            keep_for_spawned_process((points, batch))
+        points, batch = self._copies()
         return self._dims, self._capacity, points, batch, self._cell_width, self.training
 
     @torch.jit.export
@@ -263,65 +198,11 @@ class HashGrid(torch.nn.Module):
         # After the build, so that no file can make loading take much memory.
         self.reserve(capacity)
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        guard_checkpoints()
-        _, _, points, batch, cell_width, _ = self.__getstate__()
-        destination[prefix + "points"] = points
-        destination[prefix + "cell_width"] = torch.tensor(
-            cell_width, dtype=torch.float64, device="cpu"
-        )
-        if batch is not None:
-            destination[prefix + "batch"] = batch
+    def _noun(self) -> str:
+        return "grid"
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        others = dict(state_dict)
-        state = {
-            name: others.pop(prefix + name, None) for name in ("points", "cell_width", "batch")
-        }
-        super()._load_from_state_dict(
-            others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-        if missing := [prefix + name for name in ("points", "cell_width") if state[name] is None]:
-            missing_keys += missing
-            return
-        try:
-            points, batch = state["points"].detach(), state["batch"]
-            if not local_metadata.get("assign_to_params_buffers"):
-                points = points.to(self._points.device)
-            batch = None if batch is None else batch.to(points.device)
-            self._restore(points, batch, float(state["cell_width"]))
-        except (AttributeError, RuntimeError, ValueError) as error:
-            error_msgs.append(f"cannot load the HashGrid at {prefix!r}: {error}")
-
-    @atomic
-    @uninterrupted
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "HashGrid":
-        # Casts leave integers alone, so this learns the device and nothing else.
-        device = fn(self._cells.new_empty(0)).device
-        if device == self._points.device:
-            return self
-        if self._points.is_meta:
-            # It had no points, only their shape.
-            self._reset(self._dims, self._capacity, torch.empty(0, 3, device=device))
-            return self
-        tensors = {
-            name: getattr(self, name) for name in ("_points", "_batch", "_cells", "_tracked")
-        }
-        moved = {name: tensor.to(device) for name, tensor in tensors.items() if tensor is not None}
-        buckets = [array.to(device) for array in self._buckets]
-        vars(self).update(moved, _buckets=buckets, _storage={})
-        return self
+    def _setting(self) -> Tensor:
+        return torch.tensor(self._cell_width, dtype=torch.float64, device="cpu")
 
 
 def _checked_dims(dims: Sequence[int]) -> list[int]:
@@ -334,22 +215,3 @@ def _checked_dims(dims: Sequence[int]) -> list[int]:
             f"dims must be three positive integers with a product below 2^31, got {dims!r}"
         )
     return checked
-
-
-def _per_point(name: str, points: Tensor) -> int:
-    """The most elements that one more point adds to an array."""
-    if name == "cells":
-        # A record, a batch item and two buckets.
-        return max(points.element_size(), 4) + 4
-    if name == "points":
-        return points.shape[1]
-    return 0 if name in ["starts", "ends"] else 1
-
-
-def _can_hold(storage: Tensor, values: Tensor) -> bool:
-    if storage.dtype != values.dtype or storage.device != values.device:
-        return False
-    # What was made in inference mode can be written only in that mode.
-    if storage.is_inference() and not torch.empty(0).is_inference():
-        return False
-    return storage.numel() >= values.numel()

@@ -1,4 +1,4 @@
-"""Exact neighbour search within a radius."""
+"""Exact neighbour search: within a radius, or the nearest at any distance."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class Neighbors(NamedTuple):
 class NearestNeighbors(NamedTuple):
     """Query ``q`` has the neighbours ``index[q, :counts[q]]``.
 
-    ``index`` is int32 ``[Q, k]``, padded with -1, and ``distances`` is padded with infinity.
+    ``index`` is ``[Q, k]``, padded with -1, and ``distances`` is padded with infinity.
     ``truncated[q]`` is true where more than ``k`` points were within the radius.
     """
 
@@ -34,10 +34,21 @@ class NearestNeighbors(NamedTuple):
     truncated: Tensor
 
 
+def split_radius(radius: float | int | Tensor) -> tuple[float, Tensor | None]:
+    """As operators take it: a number, and in its place a radius for each query."""
+    if isinstance(radius, Tensor):
+        if radius.numel() != 1:
+            return 0.0, radius
+        return float(radius.detach()), None
+    if isinstance(radius, int):
+        return float(radius), None
+    return radius, None
+
+
 @checked_arguments
 def radius_search(
     points: Tensor,
-    radius: float,
+    radius: float | int | Tensor,
     queries: Tensor | None = None,
     batch: Tensor | None = None,
     query_batch: Tensor | None = None,
@@ -48,6 +59,7 @@ def radius_search(
     squared: bool = False,
     sort: str | None = None,
     index_dtype: torch.dtype = torch.int32,
+    point_radii: Tensor | None = None,
 ) -> Neighbors:
     """Finds every point within ``radius`` of each query.
 
@@ -56,7 +68,9 @@ def radius_search(
     Args:
         points: ``[N, D]`` with D of 1 to 3, float32 or float64. Half types are computed and
             returned as float32. A point with NaN or infinity is in no pair.
-        radius: positive and finite.
+        radius: a number, positive and finite, or a tensor ``[Q]``. In that, 0 finds coincident
+            points if ``inclusive``, infinity all finite ones, and a negative radius or NaN none. A
+            tensor of one element is a number.
         queries: ``[Q, D]``, like ``points``. By default the points themselves.
         batch: an integer for each point, in any order. Neighbours share it.
         query_batch: the same for ``queries``. With ``queries``, give both or neither.
@@ -70,14 +84,17 @@ def radius_search(
         sort: orders each row by ``"index"``, or by ``"distance"`` and then index. With ``None`` the
             order is arbitrary, but the same on every run.
         index_dtype: ``torch.int32`` or ``torch.int64``.
+        point_radii: ``[N]``. A pair's radius is then its query's plus its point's, and the number
+            ``radius`` may be 0. No radius gets a gradient.
 
     Returns:
         ``(index, row_splits, distances)``. Query ``q`` has the neighbours
         ``index[row_splits[q]:row_splits[q + 1]]``.
     """
+    number, radii = split_radius(radius)
     index, row_splits, distances = torch.ops.spatial_hash._radius_search_v2(
-        points, radius, queries, batch, query_batch, metric, inclusive, exclude_self,
-        return_distances, squared, sort, index_dtype,
+        points, number, queries, batch, query_batch, metric, inclusive, exclude_self,
+        return_distances, squared, sort, index_dtype, None, 0.0, radii, point_radii,
     )  # fmt: skip
     return Neighbors(index, row_splits, distances)
 
@@ -85,7 +102,7 @@ def radius_search(
 @checked_arguments
 def radius_knn(
     points: Tensor,
-    radius: float,
+    radius: float | int | Tensor,
     k: int,
     queries: Tensor | None = None,
     batch: Tensor | None = None,
@@ -102,7 +119,10 @@ def radius_knn(
     padded ``index`` with :func:`gather`. The distances are differentiable in ``points`` and
     ``queries``, with gradient 0 at distance 0 and at padding.
 
+    Its time follows ``k``, however many points a ball holds.
+
     Args:
+        radius: as in :func:`radius_search`, but the number may be infinite.
         k: from 1 to 65,536.
         keep: ``"nearest"`` keeps and orders by distance, and then index; ``"first"`` by index.
 
@@ -112,17 +132,54 @@ def radius_knn(
         ``(index, counts, distances, truncated)``. ``index`` and ``distances`` are ``[Q, k]``,
         padded with -1 and infinity, and ``truncated`` is true where more were within the radius.
     """
+    number, radii = split_radius(radius)
     index, counts, distances, truncated = torch.ops.spatial_hash._radius_knn_v2(
-        points, radius, k, queries, batch, query_batch, metric, inclusive, exclude_self, keep,
-        squared,
+        points, number, k, queries, batch, query_batch, metric, inclusive, exclude_self, keep,
+        squared, None, 0.0, radii,
     )  # fmt: skip
+    return NearestNeighbors(index, counts, distances, truncated)
+
+
+@checked_arguments
+def knn(
+    points: Tensor,
+    k: int,
+    queries: Tensor | None = None,
+    batch: Tensor | None = None,
+    query_batch: Tensor | None = None,
+    metric: str = "L2",
+    exclude_self: bool = False,
+    squared: bool = False,
+    index_dtype: torch.dtype = torch.int32,
+) -> NearestNeighbors:
+    """Finds the ``k`` points nearest to each query, at any distance.
+
+    Rows are ordered by distance, and then index. The call never waits, and can be captured in a
+    CUDA graph. The distances are differentiable in ``points`` and ``queries``, with gradient 0 at
+    distance 0 and at padding. One that overflows is infinite, and still a neighbour's.
+
+    >>> knn(torch.tensor([[0.0], [1.0], [3.0]]), 2).index.tolist()
+    [[0, 1], [1, 0], [2, 1]]
+
+    Args:
+        k: from 1 to 65,536.
+
+    The other arguments are those of :func:`radius_search`.
+
+    Returns:
+        ``(index, counts, distances, truncated)``. ``index`` and ``distances`` are ``[Q, k]``,
+        padded with -1 and infinity where an item has fewer than ``k`` points.
+    """
+    index, counts, distances, truncated = torch.ops.spatial_hash._knn(
+        points, k, queries, batch, query_batch, metric, exclude_self, squared, index_dtype
+    )
     return NearestNeighbors(index, counts, distances, truncated)
 
 
 @checked_arguments
 def radius_count(
     points: Tensor,
-    radius: float,
+    radius: float | int | Tensor,
     queries: Tensor | None = None,
     batch: Tensor | None = None,
     query_batch: Tensor | None = None,
@@ -137,7 +194,8 @@ def radius_count(
     Args:
         cell: a periodic box, as in :func:`neighbor_list`, whose pairs are then counted: strictly
             within the radius, by ``"L2"``, with every image, and each point with itself unless
-            ``exclude_self``. On CUDA, a bad cell or position gives counts of -1.
+            ``exclude_self``. On CUDA, a bad cell or position gives counts of -1. The radius must
+            then be a number.
         pbc: which axes of ``cell`` are periodic.
 
     The other arguments are those of :func:`radius_search`.
@@ -146,8 +204,9 @@ def radius_count(
         int32 ``[Q]``, the lengths of the rows that :func:`radius_search` gives.
     """
     flags, pbc_tensor = axis_flags(pbc)
+    number, radii = split_radius(radius)
     counts: Tensor = torch.ops.spatial_hash._radius_count(
-        points, radius, queries, batch, query_batch, metric, inclusive, exclude_self, cell, flags,
-        pbc_tensor,
+        points, number, queries, batch, query_batch, metric, inclusive, exclude_self, cell, flags,
+        pbc_tensor, radii,
     )  # fmt: skip
     return counts

@@ -65,6 +65,24 @@ pub fn sort(workers: &Workers, keys: &[u32], ids: &mut [u32], starts: &mut [u32]
     Ok(())
 }
 
+/// For keys of too many `bits` to count by. Their highest bits should spread them about evenly.
+pub fn sort_wide(workers: &Workers, keys: &[u32], bits: u32, ids: &mut [u32]) -> Result<()> {
+    let mut pairs = empty(&[keys.len()], Kind::Int64, Device::Cpu)?;
+    let mut pairs = pairs.as_mut_slice()?;
+    let ends = partition(workers, keys, bits - MAX_PARTITIONS.ilog2(), MAX_PARTITIONS, pairs);
+
+    let (mut ids, mut first) = (ids, 0);
+    let tasks = ends.into_iter().map(|end| {
+        let length = end - std::mem::replace(&mut first, end);
+        pairs.split_off_mut(..length).zip(ids.split_off_mut(..length))
+    });
+    workers.for_each(tasks.flatten(), |(pairs, ids)| {
+        pairs.sort_unstable();
+        ids.iter_mut().zip(pairs).for_each(|(id, pair)| *id = *pair as u32);
+    });
+    Ok(())
+}
+
 /// Writes each key above its item's number, grouped by `key >> shift`. Returns the groups' ends.
 fn partition(
     workers: &Workers,

@@ -6,7 +6,7 @@
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
-use crate::cuda::{DevicePtr, Grid, Kernels, Program, Stream};
+use crate::cuda::{DevicePtr, Gate, Grid, Kernels, Program, Stream};
 use crate::cuda::{kernel_struct, kernels, shared_constants};
 use crate::torch::empty;
 
@@ -26,6 +26,7 @@ kernel_struct! {
     pub struct SortKeys: constants {
         keys: DevicePtr<u32>,
         histograms: DevicePtr<u32>,
+        gate: Gate,
         count: u32,
         passes: u32,
         digit_bits: u32,
@@ -43,6 +44,7 @@ kernel_struct! {
         next_tile: DevicePtr<u32>,
         /// For each tile and digit, a count for later tiles to read.
         progress: DevicePtr<u32>,
+        gate: Gate,
         count: u32,
         shift: u32,
         digit_bits: u32,
@@ -82,6 +84,7 @@ pub struct Sort {
     passes: u32,
     digit_bits: u32,
     tile: u32,
+    gate: Gate,
 }
 
 impl Sort {
@@ -101,7 +104,13 @@ impl Sort {
         let counter_words = Self::FIXED_WORDS + progress_words.next_multiple_of(32);
         let scratch = empty(&[counter_words + 3 * count], Kind::Int, device)?;
         let kernels = stream.load(&PROGRAM, &[])?;
-        Ok(Self { kernels, scratch, counter_words, count, buckets, passes, digit_bits, tile })
+        let gate = Gate::OPEN;
+        Ok(Self { kernels, scratch, counter_words, count, buckets, passes, digit_bits, tile, gate })
+    }
+
+    /// Neither `write_keys` nor `run` then does anything if the gate is shut.
+    pub fn behind(self, gate: Gate) -> Self {
+        Self { gate, ..self }
     }
 
     /// The words that must be zero before the keys are written.
@@ -118,6 +127,7 @@ impl Sort {
         SortKeys {
             keys: self.array(0),
             histograms: self.word(0),
+            gate: self.gate,
             count: self.count as u32,
             passes: self.passes,
             digit_bits: self.digit_bits,
@@ -149,6 +159,7 @@ impl Sort {
                 histogram: self.word(pass * SORT_THREADS as usize),
                 next_tile: self.word(Self::HISTOGRAM_WORDS + pass),
                 progress: self.word(Self::FIXED_WORDS + ((pass * tiles) << self.digit_bits)),
+                gate: self.gate,
                 count: self.count as u32,
                 shift: pass as u32 * self.digit_bits,
                 digit_bits: self.digit_bits,

@@ -7,7 +7,7 @@
 mod layout;
 mod runs;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
 use self::layout::{Layout, MAX_REACH, Scale, bucket_count};
@@ -15,7 +15,7 @@ use self::runs::HostCells;
 use crate::bucket_sort::{self, cuda::Sort, cuda::SortKeys};
 use crate::cuda::{DevicePtr, Program, Stream, kernel_struct, kernels};
 use crate::points::{Cloud, DeviceCloud, Real, with_real};
-use crate::torch::{TensorExt, empty, ensure_on};
+use crate::torch::{TensorExt, empty};
 use crate::walk::records::{self, Records};
 use crate::walk::{Ball, Source, cpu, cuda};
 
@@ -56,15 +56,7 @@ impl<'a> Cells<'a> {
     /// Takes back what [`Self::into_tensor`] gave for the same arguments. Whatever bytes it holds,
     /// a search ends, and stays within its tensors.
     pub fn from_tensor(points: &'a Cloud, cell_width: f64, words: &Tensor) -> Result<Self> {
-        ensure_on(points.device, "points", "cells", words)?;
-        let (length, shape) = (word_count(points), words.size());
-        ensure!(
-            words.f_kind().ok() == Some(Kind::Int) && shape == [length as i64],
-            "cells must be int32 of shape [{length}] for these points, got {} of shape {shape:?}",
-            words.dtype_name()
-        );
-        let words =
-            if words.is_packed(16) { words.shallow_clone() } else { words.packed_copy()? };
+        let words = records::stored_table("cells", words, points, word_count(points))?;
         Ok(Self {
             points,
             scale: with_real!(points, Scale::new(cell_width)),

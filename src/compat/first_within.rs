@@ -1,7 +1,7 @@
 //! The search behind the drop-ins for torch_cluster and PyTorch3D, with their rules: points of any
 //! width, squares summed from left to right, a strict test, and a cap that keeps the lowest indices.
 //!
-//! The first three axes are sorted into [`Cells`], and the rest are tested on what those propose.
+//! The first three axes are the walk's, and the rest are tested on what its source proposes.
 
 use anyhow::{Result, bail, ensure};
 use tch::{Kind, Tensor};
@@ -9,10 +9,11 @@ use tch::{Kind, Tensor};
 use crate::cells::Cells;
 use crate::cuda::{DevicePtr, Program, kernel_struct};
 use crate::points::{Cloud, MAX_POINTS, Real, with_real};
+use crate::search::capped::{self, Search};
 use crate::segments::edges::edge_index;
 use crate::torch::{Call, Operator, TensorExt, empty};
 use crate::walk::cpu::{Coordinate, HostSpace, Query};
-use crate::walk::{self, Ball, Exclude, Metric, OPEN, PairLimit, Space, Walk};
+use crate::walk::{self, Ball, Exclude, Keeping, Lowest, Metric, OPEN, PairLimit, Radii, Space};
 
 pub const OPERATORS: &[Operator] = &[Operator {
     // The result is int64 [2, E]: the query and the point, ascending.
@@ -112,11 +113,14 @@ impl walk::cuda::Part for DeviceColumns {
 }
 
 impl walk::cuda::SpaceOnGpu for DeviceColumns {
-    const SAMPLES: &[&[u32]] = &[&[32, Metric::L2 as u32, 1, Exclude::SameIndex as u32, 0, 1]];
+    const SAMPLES: &[&[u32]] = &[&[32, Metric::L2 as u32, 1, Exclude::SameIndex as u32, 0, 1, 0]];
 }
 
 pub fn walk_programs() -> Vec<Program> {
     walk::cuda::programs::<Cells, Columns>()
+        .into_iter()
+        .chain(capped::programs::<Columns>())
+        .collect()
 }
 
 fn first_within(call: &Call) -> Result<Vec<Tensor>> {
@@ -142,23 +146,36 @@ fn first_within(call: &Call) -> Result<Vec<Tensor>> {
         return Ok(vec![empty(&[2, 0], Kind::Int64, device)?]);
     };
 
-    let cells = Cells::build(&points.head, ball.reach)?;
     let exclude = match (skip_same_index, &queries) {
         (false, _) => Exclude::Nothing,
         (true, None) => Exclude::Own,
         (true, Some(_)) => Exclude::SameIndex,
     };
-    let limit = PairLimit::new(MAX_PAIRS, BYTES_PER_PAIR, device);
     let heads = queries.as_ref().map(|queries| &queries.head);
-    let (splits, index) = if points.tail_width() == 0 {
-        Walk::new((&cells, OPEN), heads, ball, exclude)?.lowest(most, limit)?
+    let (head, radii) = (&points.head, Radii::default());
+    let edges = if points.tail_width() == 0 {
+        lowest(Search { points: head, queries: heads, space: OPEN, ball, radii, exclude }, most)
     } else {
         let queries = queries.as_ref().unwrap_or(&points);
-        let columns = Columns { points: &points, queries, limit: ball.limit };
-        Walk::new((&cells, &columns), heads, ball, exclude)?.lowest(most, limit)?
+        let space = &Columns { points: &points, queries, limit: ball.limit };
+        lowest(Search { points: head, queries: heads, space, ball, radii, exclude }, most)
     };
-    drop(cells);
-    Ok(vec![edge_index(&index, &splits, true)?])
+    Ok(vec![edges?])
+}
+
+fn lowest(search: Search<impl Space>, most: usize) -> Result<Tensor> {
+    let cells = Cells::build(search.points, search.ball.reach)?;
+    let limit = PairLimit::new(MAX_PAIRS, BYTES_PER_PAIR, search.points.device);
+    let Lowest { splits, mut index, is_filled } = search.walk(&cells)?.lowest(most, limit)?;
+    if is_filled {
+        drop(cells);
+    } else {
+        let mut keeping = Keeping::ragged(search.points, most, &splits, index)?;
+        search.scan(&mut keeping, 1)?;
+        search.finish(&mut keeping, Some(cells))?;
+        index = keeping.rows.index;
+    }
+    edge_index(&index, &splits, true)
 }
 
 /// `None` if it is empty. PyTorch3D rounds the radius to `T`, and torch_cluster only its square.

@@ -5,6 +5,7 @@
 mod declare;
 mod disk_cache;
 mod files;
+mod gate;
 mod gpu;
 mod nvrtc;
 mod program;
@@ -12,6 +13,7 @@ mod stream;
 
 pub use declare::{CudaType, Declarations, DevicePtr, Kernel};
 pub(crate) use declare::{kernel_struct, kernels, shared_constants};
+pub use gate::Gate;
 #[cfg(feature = "python")]
 pub use nvrtc::version as nvrtc_version;
 pub use program::Program;

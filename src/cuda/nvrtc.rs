@@ -17,13 +17,13 @@ pub enum Target {
 }
 
 impl Target {
-    pub fn options(self) -> [String; 3] {
+    pub fn options(self) -> [String; 4] {
         let architecture = match self {
             Self::Cubin(number) => format!("-arch=sm_{number}"),
             Self::Ptx(number) => format!("-arch=compute_{number}"),
         };
         // A fused multiply-add would round differently from the CPU at the radius.
-        [architecture, "-std=c++17".into(), "--fmad=false".into()]
+        [architecture, "-std=c++17".into(), "--fmad=false".into(), "--device-int128".into()]
     }
 }
 

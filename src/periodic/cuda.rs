@@ -11,7 +11,7 @@ use crate::points::Cloud;
 use crate::segments::DeviceRows;
 use crate::torch::{TensorExt, empty};
 use crate::walk::cuda::{LIST_TILE, Outcome, SortRows, program, sink, sorts_row_by_row};
-use crate::walk::{Listing, Metric, Nearest, Order, Report, Space, Walk};
+use crate::walk::{Keeping, Listing, Metric, Nearest, Order, Report, Space, Walk};
 
 shared_constants! {
     const THREADS: u32 = LIST_TILE as u32;
@@ -151,7 +151,9 @@ pub(super) fn matrix(
 ) -> Result<[Tensor; 2]> {
     let (rows, k) = (walk.query_count(), pairs.j.shape()[1] as usize);
     let nearest = Nearest::new(walk.points(), [rows, k], Kind::Int64)?;
-    walk.nearest_on_gpu(Order::Distance, Report::Measure, &nearest)?;
+    let mut keeping = Keeping::new(nearest, Order::Distance, Report::Measure);
+    walk.keep(&mut keeping, None)?;
+    let nearest = keeping.rows;
     WritePairs::new(space, (&nearest.index, DeviceRows::even(rows, k)), pairs).launch(
         positions,
         rows * k,

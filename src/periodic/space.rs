@@ -205,7 +205,7 @@ impl walk::cuda::Part for DevicePeriodic {
 
 impl walk::cuda::SpaceOnGpu for DevicePeriodic {
     const HAS_VIEWS: bool = true;
-    const SAMPLES: &[&[u32]] = &[&[64, Metric::L2 as u32, 1, Exclude::Mirrors as u32, 1, 0]];
+    const SAMPLES: &[&[u32]] = &[&[64, Metric::L2 as u32, 1, Exclude::Mirrors as u32, 1, 0, 0]];
 }
 
 /// A call that never waits cannot raise on a GPU, so there a fault gives `flag` everywhere.

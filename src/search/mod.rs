@@ -1,17 +1,26 @@
-//! The operators behind `radius_search`, `radius_knn`, `radius_count` and `HashGrid`. Saved
-//! TorchScript models call them, so their schemas may only gain arguments that have defaults.
+//! The operators behind `radius_search`, `radius_knn`, `radius_count`, `knn`, `HashGrid` and
+//! `PointTree`. Saved TorchScript models call them, so their schemas may only gain arguments that
+//! have defaults.
+
+pub mod capped;
+mod in_order;
+mod request;
 
 use anyhow::{Result, bail, ensure};
 use tch::{Kind, Tensor};
 
+use self::capped::Search;
+use self::request::{Request, outline};
 use crate::cells::Cells;
 use crate::compat::warp_grid;
+use crate::cuda::Gate;
 use crate::periodic::{self, Periodic};
-use crate::points::{Cloud, ensure_length, with_real};
+use crate::points::{Cloud, ensure_length};
 use crate::torch::{Call, Operator};
-use crate::walk::{Ball, Exclude, Listing, Metric, OPEN, Open, Order, Walk};
+use crate::tree::{Tree, descend::descend};
+use crate::walk::{Keeping, Listing, Metric, Nearest, Order};
 
-/// Keeping a row sorted costs time in proportion to its length for every 32 hits.
+/// On a GPU, keeping a row sorted costs time in proportion to its length for every batch of hits.
 const MAX_K: i64 = 1 << 16;
 
 pub const OPERATORS: &[Operator] = &[
@@ -37,23 +46,40 @@ pub const OPERATORS: &[Operator] = &[
         schema: "_radius_search_v2(Tensor points, float radius, Tensor? queries, Tensor? batch, \
                  Tensor? query_batch, str metric, bool inclusive, bool exclude_self, \
                  bool return_distances, bool squared, str? sort, ScalarType index_dtype, \
-                 Tensor? cells=None, float cell_width=0.0) \
-                 -> (Tensor index, Tensor row_splits, Tensor distances)",
+                 Tensor? cells=None, float cell_width=0.0, Tensor? radii=None, \
+                 Tensor? point_radii=None) -> (Tensor index, Tensor row_splits, Tensor distances)",
         waits: true,
         run: radius_search,
     },
+    // With `clouds`, the points and the queries are each that many items of one size, in order.
     Operator {
         schema: "_radius_knn_v2(Tensor points, float radius, int k, Tensor? queries, Tensor? batch, \
                  Tensor? query_batch, str metric, bool inclusive, bool exclude_self, str keep, \
-                 bool squared, Tensor? cells=None, float cell_width=0.0) \
+                 bool squared, Tensor? cells=None, float cell_width=0.0, Tensor? radii=None, \
+                 SymInt clouds=1) \
                  -> (Tensor index, Tensor counts, Tensor distances, Tensor truncated)",
         waits: false,
         run: radius_knn,
     },
     Operator {
+        schema: "_knn(Tensor points, int k, Tensor? queries, Tensor? batch, Tensor? query_batch, \
+                 str metric, bool exclude_self, bool squared, ScalarType index_dtype, \
+                 Tensor? tree=None, float? radius=None, Tensor? radii=None) \
+                 -> (Tensor index, Tensor counts, Tensor distances, Tensor truncated)",
+        waits: false,
+        run: knn,
+    },
+    Operator {
+        schema: "_point_tree_build(Tensor points, Tensor? batch) -> Tensor tree",
+        waits: false,
+        run: |call| {
+            Ok(vec![Tree::build(&outline(call)?.converted()?, None, Gate::OPEN)?.into_tensor()?])
+        },
+    },
+    Operator {
         schema: "_radius_count(Tensor points, float radius, Tensor? queries, Tensor? batch, \
                  Tensor? query_batch, str metric, bool inclusive, bool exclude_self, Tensor? cell, \
-                 int[] pbc, Tensor? pbc_tensor) -> Tensor",
+                 int[] pbc, Tensor? pbc_tensor, Tensor? radii=None) -> Tensor",
         waits: false,
         run: radius_count,
     },
@@ -75,10 +101,6 @@ pub const OPERATORS: &[Operator] = &[
         },
     },
 ];
-
-fn outline(call: &Call) -> Result<Cloud> {
-    Cloud::outline("points", call.get("points")?)?.with_batch("batch", call.get("batch")?)
-}
 
 /// The argument `k`, of a call that keeps that many neighbours.
 pub fn row_length(call: &Call) -> Result<usize> {
@@ -106,49 +128,6 @@ pub fn index_kind(call: &Call) -> Result<Kind> {
     }
 }
 
-/// The arguments that all searches take.
-struct Request {
-    /// Only an outline.
-    points: Cloud,
-    queries: Option<Cloud>,
-    ball: Ball,
-    exclude: Exclude,
-}
-
-impl Request {
-    fn new(call: &Call) -> Result<Self> {
-        let (radius, metric) = (call.get("radius")?, Metric::parse(call.get("metric")?)?);
-        ensure_length("radius", radius)?;
-        let exclude = if call.get("exclude_self")? { Exclude::Own } else { Exclude::Nothing };
-        ensure!(
-            exclude == Exclude::Nothing || call.get::<Option<&Tensor>>("queries")?.is_none(),
-            "exclude_self must be False with queries, since no query is one of the points"
-        );
-        let points = outline(call)?;
-        let ball = with_real!(points, Ball::new(radius, metric, call.get("inclusive")?));
-        Ok(Self { queries: points.queries_of(call)?, points, ball, exclude })
-    }
-
-    /// Walks a grid's cells if they suit the radius, and otherwise new ones.
-    fn walk<R>(&self, call: &Call, sink: impl Fn(&Walk<Cells, Open>) -> Result<R>) -> Result<R> {
-        let walk = |cells: &Cells| {
-            sink(&Walk::new((cells, OPEN), self.queries.as_ref(), self.ball, self.exclude)?)
-        };
-        let Some(stored) = call.get("cells")? else {
-            return walk(&Cells::build(&self.points.converted()?, self.ball.reach)?);
-        };
-        let cell_width = call.get("cell_width")?;
-        ensure_length("cell_width", cell_width)?;
-        // Given queries read only the cells, so a few of them cost little in a large grid.
-        let converted = self.queries.is_none().then(|| self.points.converted()).transpose()?;
-        let points = converted.as_ref().unwrap_or(&self.points);
-        match Cells::from_tensor(points, cell_width, stored)? {
-            cells if cells.suits(self.ball) => walk(&cells),
-            _ => walk(&Cells::build(&points.converted()?, self.ball.reach)?),
-        }
-    }
-}
-
 fn radius_search(call: &Call) -> Result<Vec<Tensor>> {
     let order = match call.get("sort")? {
         None => None,
@@ -156,12 +135,27 @@ fn radius_search(call: &Call) -> Result<Vec<Tensor>> {
         Some("distance") => Some(Order::Distance),
         Some(other) => bail!("sort must be None, \"index\" or \"distance\", got {other:?}"),
     };
-    let (index_kind, request) = (index_kind(call)?, Request::new(call)?);
+    let (index_kind, request) = (index_kind(call)?, Request::within_radius(call)?);
     let report = request.ball.metric.report(call.get("squared")?);
     let distances = call.get::<bool>("return_distances")?.then_some(report);
-    let (splits, lists) =
-        request.walk(call, |walk| walk.lists(Listing { index_kind, distances, order }))?;
+    let (search, listing) = (request.search(), Listing { index_kind, distances, order });
+    let points = request.points_for(call, "cells")?;
+    let (splits, lists) = if let Some(cells) = request.stored_cells(call, &points)? {
+        search.walk(&cells)?.lists(listing)?
+    } else if search.radii.vary() {
+        search
+            .walk(&Tree::build(&points.converted()?, search.radii.of_points, Gate::OPEN)?)?
+            .lists(listing)?
+    } else {
+        search.walk(&Cells::build(&points.converted()?, search.ball.reach)?)?.lists(listing)?
+    };
     Ok(vec![lists.index, splits, lists.distances])
+}
+
+fn empty_rows(call: &Call, request: &Request, index_kind: Kind, order: Order) -> Result<Keeping> {
+    let shape = [request.search().query_count(), row_length(call)?];
+    let rows = Nearest::new(&request.points, shape, index_kind)?;
+    Ok(Keeping::new(rows, order, request.ball.metric.report(call.get("squared")?)))
 }
 
 fn radius_knn(call: &Call) -> Result<Vec<Tensor>> {
@@ -170,19 +164,47 @@ fn radius_knn(call: &Call) -> Result<Vec<Tensor>> {
         "nearest" => Order::Distance,
         other => bail!("keep must be \"nearest\" or \"first\", got {other:?}"),
     };
-    let (k, request) = (row_length(call)?, Request::new(call)?);
-    let report = request.ball.metric.report(call.get("squared")?);
-    let nearest = request.walk(call, |walk| walk.nearest(k, order, report))?;
-    Ok(vec![nearest.index, nearest.counts, nearest.distances, nearest.truncated])
+    let mut request = Request::capped(call, call.get("radius")?, call.get("inclusive")?)?;
+    let mut keeping = empty_rows(call, &request, Kind::Int, order)?;
+    let clouds = request.clouds(call)?;
+    if call.get::<Option<&Tensor>>("cells")?.is_none() {
+        request.search().scan(&mut keeping, clouds)?;
+    }
+    if !keeping.is_done() {
+        request.number_clouds(clouds)?;
+        let points = request.points_for(call, "cells")?;
+        let search = Search { points: &points, ..request.search() };
+        search.finish(&mut keeping, request.stored_cells(call, &points)?)?;
+    }
+    Ok(keeping.rows.into_results())
+}
+
+fn knn(call: &Call) -> Result<Vec<Tensor>> {
+    let radius = call.get::<Option<f64>>("radius")?.unwrap_or(f64::INFINITY);
+    let request = Request::capped(call, radius, true)?;
+    let mut keeping = empty_rows(call, &request, index_kind(call)?, Order::Distance)?;
+    let points = request.points_for(call, "tree")?;
+    let tree = match call.get("tree")? {
+        Some(stored) => Tree::from_tensor(&points, stored)?,
+        None => Tree::build(&points, None, Gate::OPEN)?,
+    };
+    descend(&request.search().walk(&tree)?, &mut keeping)?;
+    Ok(keeping.rows.into_results())
 }
 
 fn radius_count(call: &Call) -> Result<Vec<Tensor>> {
-    let Request { points, queries, ball, exclude } = Request::new(call)?;
-    let (points, queries) = (points.converted()?, queries.as_ref());
+    let request = Request::within_radius(call)?;
+    let (points, search) = (request.points.converted()?, request.search());
+    let Search { queries, ball, exclude, radii, .. } = search;
     if call.get::<Option<&Tensor>>("cell")?.is_none() {
-        let cells = Cells::build(&points, ball.reach)?;
-        return Ok(vec![Walk::new((&cells, OPEN), queries, ball, exclude)?.lengths()?.0]);
+        let (lengths, _) = if radii.vary() {
+            search.walk(&Tree::build(&points, None, Gate::OPEN)?)?.lengths()?
+        } else {
+            search.walk(&Cells::build(&points, ball.reach)?)?.lengths()?
+        };
+        return Ok(vec![lengths]);
     }
+    ensure!(!radii.vary(), "radius must be a number with a cell, got one for each query");
     ensure!(
         ball.metric == Metric::L2,
         "metric must be \"L2\" with a cell, got {:?}",

@@ -10,6 +10,7 @@
 mod ball;
 pub mod cpu;
 pub mod cuda;
+mod keeping;
 mod pair_limit;
 pub mod records;
 
@@ -20,11 +21,12 @@ use tch::{Device, Kind, Tensor};
 
 use self::cpu::{Coordinate, HostSpace, Runs};
 use self::records::Records;
-use crate::cuda::kernel_struct;
+use crate::cuda::{Gate, kernel_struct};
 use crate::points::{Cloud, Real, with_real};
 use crate::torch::{TensorExt, empty};
 
-pub use ball::{Ball, Metric, Report};
+pub use ball::{Ball, Metric, Radii, Report};
+pub use keeping::{Keeping, Nearest};
 pub use pair_limit::PairLimit;
 
 /// The most pairs of one search. Counting stops soon after this many.
@@ -42,6 +44,10 @@ pub trait Source {
     fn on_gpu(&self, ball: Ball) -> Self::OnGpu;
     /// Whether the records came from outside, and so may not list each point once.
     fn is_untrusted(&self) -> bool;
+    /// Where it is shut, the table was not built, and no query is left to walk it.
+    fn gate(&self) -> Gate {
+        Gate::OPEN
+    }
     /// What a value of the kernels' `fault_of` means.
     fn describe_fault(_fault: u64) -> &'static str {
         "the table is damaged"
@@ -155,26 +161,13 @@ impl Lists {
     }
 }
 
-/// Rows of a fixed length.
-pub struct Nearest {
+/// Rows that a cap may have cut.
+pub struct Lowest {
+    pub splits: Tensor,
+    /// Int32, ascending in each row.
     pub index: Tensor,
-    pub counts: Tensor,
-    pub distances: Tensor,
-    pub truncated: Tensor,
-}
-
-impl Nearest {
-    pub fn new(points: &Cloud, [rows, k]: [usize; 2], index_kind: Kind) -> Result<Self> {
-        let Cloud { kind, device, .. } = *points;
-        let pair_bytes = index_kind.elt_size_in_bytes() + kind.elt_size_in_bytes();
-        PairLimit::new(MAX_PAIRS, pair_bytes, device).check((rows * k) as u64)?;
-        Ok(Self {
-            index: result(&[rows, k], index_kind, device)?,
-            counts: result(&[rows], Kind::Int, device)?,
-            distances: result(&[rows, k], kind, device)?,
-            truncated: result(&[rows], Kind::Bool, device)?,
-        })
-    }
+    /// Otherwise the count stopped early, and the rows are left to a [`Keeping`].
+    pub is_filled: bool,
 }
 
 pub struct Walk<'a, S, P> {
@@ -185,6 +178,7 @@ pub struct Walk<'a, S, P> {
     /// The queries by bucket, where they are enough to pay for a sort.
     query_order: Option<Tensor>,
     ball: Ball,
+    radii: Radii<'a>,
     exclude: Exclude,
     /// On a GPU, once a sink has needed them.
     further_views: OnceCell<Tensor>,
@@ -198,10 +192,11 @@ impl<'a, S: Source, P: Space> Walk<'a, S, P> {
         ball: Ball,
         exclude: Exclude,
     ) -> Result<Self> {
-        let further_views = OnceCell::new();
+        let (radii, further_views) = (Radii::default(), OnceCell::new());
         let mut walk =
-            Self { source, space, queries, query_order: None, ball, exclude, further_views };
-        if let Some(queries) = queries.filter(|queries| queries.count >= 1 << 14) {
+            Self { source, space, queries, query_order: None, ball, radii, exclude, further_views };
+        if let Some(queries) = queries.filter(|it| it.count >= 1 << 14 && source.bucket_count() > 1)
+        {
             let mut order = empty(&[queries.count], Kind::Int, queries.device)?;
             // Nearby buckets read much the same slots, so the last bits are not worth a pass.
             let groups = (queries.count / 4).next_power_of_two();
@@ -214,6 +209,11 @@ impl<'a, S: Source, P: Space> Walk<'a, S, P> {
             walk.query_order = Some(order);
         }
         Ok(walk)
+    }
+
+    /// For a source whose runs follow each query's own radius, and those of its points.
+    pub fn with_radii(self, radii: Radii<'a>) -> Self {
+        Self { radii, ..self }
     }
 
     /// The same walk of the points against themselves, but for what it leaves out.
@@ -233,8 +233,8 @@ impl<'a, S: Source, P: Space> Walk<'a, S, P> {
         }
     }
 
-    /// The row splits, and in int32 the `most` lowest indices of each row, ascending. It waits.
-    pub fn lowest(&self, most: usize, limit: PairLimit) -> Result<(Tensor, Tensor)> {
+    /// The `most` lowest indices of each row. It waits.
+    pub fn lowest(&self, most: usize, limit: PairLimit) -> Result<Lowest> {
         match self.points().device {
             Device::Cpu => with_real!(self.points(), cpu::lowest(self, most, limit)),
             _ => self.lowest_on_gpu(most, limit),
@@ -253,16 +253,20 @@ impl<'a, S: Source, P: Space> Walk<'a, S, P> {
         Ok((lengths, is_faulty?))
     }
 
-    /// The first `k` neighbours of each query in that order, padded with -1 and infinity.
-    pub fn nearest(&self, k: usize, order: Order, report: Report) -> Result<Nearest> {
-        let mut nearest = Nearest::new(self.points(), [self.query_count(), k], Kind::Int)?;
+    /// Fills the open rows, but for those whose query has more candidates than the `budget`.
+    pub fn keep(&self, keeping: &mut Keeping, budget: Option<usize>) -> Result<()> {
         match self.points().device {
-            Device::Cpu => {
-                with_real!(self.points(), cpu::nearest(self, order, report, &mut nearest))?
-            }
-            _ => self.nearest_on_gpu(order, report, &nearest)?,
+            Device::Cpu => with_real!(self.points(), cpu::keep(self, keeping, budget)),
+            _ => self.keep_on_gpu(keeping, budget),
         }
-        Ok(nearest)
+    }
+
+    pub fn has_queries(&self) -> bool {
+        self.queries.is_some()
+    }
+
+    pub fn source(&self) -> &'a S {
+        self.source
     }
 
     pub fn records(&self) -> Records<'a> {

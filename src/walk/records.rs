@@ -3,14 +3,14 @@
 //! A position in that order is a *slot*. Its record is x, y, z and the point's index, each as wide
 //! as a coordinate. With a batch, the slots' items follow the records, as int64.
 
-use anyhow::Result;
-use tch::{Device, Tensor};
+use anyhow::{Result, ensure};
+use tch::{Device, Kind, Tensor};
 
 use crate::bucket_sort::cpu::{CHUNK, workers};
-use crate::cuda::{DevicePtr, Grid, Program, Stream};
+use crate::cuda::{DevicePtr, Gate, Grid, Program, Stream};
 use crate::cuda::{kernel_struct, kernels, shared_constants};
 use crate::points::{Cloud, DeviceCloud, Real, is_finite, with_real};
-use crate::torch::TensorExt;
+use crate::torch::{TensorExt, ensure_on};
 
 shared_constants! {
     /// Slots are tested in groups of up to this many, so as many spare ones follow the last.
@@ -65,12 +65,29 @@ pub fn words(points: &Cloud) -> usize {
     records + items
 }
 
+/// A table that an earlier call gave, as a tensor that can be read like a new one.
+pub fn stored_table(name: &str, words: &Tensor, points: &Cloud, length: usize) -> Result<Tensor> {
+    ensure_on(points.device, "points", name, words)?;
+    let shape = words.size();
+    ensure!(
+        words.f_kind().ok() == Some(Kind::Int) && shape == [length as i64],
+        "{name} must be int32 of shape [{length}] for these points, got {} of shape {shape:?}",
+        words.dtype_name()
+    );
+    if words.is_packed(16) { Ok(words.shallow_clone()) } else { words.packed_copy() }
+}
+
+impl<'a, T: Real> HostRecords<'a, T> {
+    pub fn of(points: &Cloud, all: &'a [u32]) -> Self {
+        let (records, items) = all[..words(points)].split_at(sections(points).0);
+        let records = bytemuck::cast_slice(records);
+        Self { records, items: bytemuck::cast_slice(items), count: points.count }
+    }
+}
+
 impl<'a> Records<'a> {
     pub fn on_cpu<T: Real>(self) -> Result<HostRecords<'a, T>> {
-        let words: &[u32] = &self.words.as_slice()?[..words(self.points)];
-        let (records, items) = words.split_at(sections(self.points).0);
-        let records = bytemuck::cast_slice(records);
-        Ok(HostRecords { records, items: bytemuck::cast_slice(items), count: self.points.count })
+        Ok(HostRecords::of(self.points, self.words.as_slice()?))
     }
 
     pub fn on_gpu(self) -> DeviceRecords {
@@ -86,6 +103,7 @@ kernel_struct! {
         points: DeviceCloud,
         ids: DevicePtr<u32>,
         records: DeviceRecords,
+        gate: Gate,
     }
 }
 
@@ -103,25 +121,39 @@ pub static PROGRAM: Program = Program {
 /// Writes the point `ids[slot]` to each slot. A point that is not finite, or not in the cloud,
 /// becomes NaN on every axis, which is within no radius by any metric.
 pub fn gather(points: &Cloud, ids: &Tensor, words: &mut Tensor) -> Result<()> {
+    gather_behind(Gate::OPEN, points, Some(ids), words)
+}
+
+/// Without `ids`, the points stay in their order.
+pub fn gather_behind(
+    gate: Gate,
+    points: &Cloud,
+    ids: Option<&Tensor>,
+    words: &mut Tensor,
+) -> Result<()> {
     if points.device == Device::Cpu {
-        return with_real!(points, gather_on_cpu(points, ids.as_slice()?, words.as_mut_slice()?));
+        let ids = ids.map(TensorExt::as_slice).transpose()?;
+        return with_real!(points, gather_on_cpu(points, ids, words.as_mut_slice()?));
     }
     let kernels = Stream::current(points.device)?.load(&PROGRAM, &[points.real_bits()])?;
     let records = Records { points, words }.on_gpu();
-    let arguments = Gather { points: points.on_gpu(), ids: DevicePtr::of(ids), records };
+    let arguments =
+        Gather { points: points.on_gpu(), ids: DevicePtr::of_optional(ids), records, gate };
     let grid = Grid::covering(points.count + GROUP as usize, GATHER_THREADS);
     kernels.launch_early(gather_records, grid, arguments)
 }
 
-fn gather_on_cpu<T: Real>(points: &Cloud, ids: &[u32], all: &mut [u32]) -> Result<()> {
+fn gather_on_cpu<T: Real>(points: &Cloud, ids: Option<&[u32]>, all: &mut [u32]) -> Result<()> {
     let (records, items) = all[..words(points)].split_at_mut(sections(points).0);
     let records: &mut [Record<T>] = bytemuck::cast_slice_mut(records);
     let items: &mut [i64] = bytemuck::cast_slice_mut(items);
     let (cloud, count, workers) = (points.on_cpu::<T>()?, points.count, workers(points.count)?);
+    let id_at = |slot: usize| ids.map_or(slot as u32, |ids| ids[slot.min(count - 1)]);
     records[count..].fill([T::zero(); 4]);
-    workers.for_each(ids.chunks(CHUNK).zip(records.chunks_mut(CHUNK)), |(ids, records)| {
-        for (slot, (&id, record)) in ids.iter().zip(records).enumerate() {
-            cloud.prefetch(ids.get(slot + 24).map_or(0, |&id| id as usize));
+    workers.for_each(records[..count].chunks_mut(CHUNK).enumerate(), |(chunk, records)| {
+        for (slot, record) in (chunk * CHUNK..).zip(records) {
+            cloud.prefetch(id_at(slot + 24) as usize);
+            let id = id_at(slot);
             let point = ((id as usize) < count).then(|| cloud.point(id as usize));
             let [x, y, z] = point.filter(|&point| is_finite(point)).unwrap_or([T::nan(); 3]);
             *record = [x, y, z, T::with_bits(id.into())];
@@ -129,8 +161,9 @@ fn gather_on_cpu<T: Real>(points: &Cloud, ids: &[u32], all: &mut [u32]) -> Resul
     });
     if points.is_batched() {
         items[count..].fill(0);
-        workers.for_each(ids.chunks(CHUNK).zip(items.chunks_mut(CHUNK)), |(ids, items)| {
-            ids.iter().zip(items).for_each(|(&id, item)| *item = cloud.item(id as usize));
+        workers.for_each(items[..count].chunks_mut(CHUNK).enumerate(), |(chunk, items)| {
+            let slots = chunk * CHUNK..;
+            slots.zip(items).for_each(|(slot, item)| *item = cloud.item(id_at(slot) as usize));
         });
     }
     Ok(())

@@ -113,7 +113,7 @@ def test_reserved_memory_is_reused(device):
     for count in (1, 5000, 300):
         points = torch.rand(count, 3, device=device, dtype=torch.float64)
         grid.build(points, 0.1, torch.zeros(count, dtype=torch.long, device=device))
-        addresses.add(tuple(tensor.data_ptr() for tensor in [grid._cells, *warp_arrays(grid)]))
+        addresses.add(tuple(tensor.data_ptr() for tensor in [grid._table, *warp_arrays(grid)]))
     assert len(addresses) == 1
 
 

@@ -37,7 +37,8 @@ struct Span {
 
 class Runs {
  public:
-  DEVICE Runs(const Source& table, const Query& query) : cell_splits(table.cell_splits) {
+  DEVICE Runs(const Launch& launch, const Query& query) : cell_splits(launch.source.cell_splits) {
+    const Source& table = launch.source;
     if (!query.is_active) return;
     const Buckets own = buckets_of(table.items, query.index);
     const Span x(table, query.point.x), y(table, query.point.y), z(table, query.point.z);

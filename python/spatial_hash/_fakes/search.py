@@ -50,22 +50,58 @@ def _radius_search(
 def _radius_knn(
     points: Tensor, radius: float, k: int, queries: Tensor | None, *options: object
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return _nearest(points, queries, k, torch.int32)
+
+
+@register_fake("spatial_hash::_knn_coded")
+def _knn(
+    points: Tensor,
+    k: int,
+    queries: Tensor | None,
+    batch: Tensor | None,
+    query_batch: Tensor | None,
+    metric: str,
+    exclude_self: bool,
+    squared: bool,
+    index_dtype: int,
+    *tree: object,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return _nearest(points, queries, k, torch.int64 if index_dtype == _INT64 else torch.int32)
+
+
+def _nearest(
+    points: Tensor, queries: Tensor | None, k: int, index_dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     rows = (points if queries is None else queries).shape[0]
     return (
-        points.new_empty(rows, k, dtype=torch.int32),
+        points.new_empty(rows, k, dtype=index_dtype),
         points.new_empty(rows, dtype=torch.int32),
         points.new_empty(rows, k, dtype=_real(points)),
         points.new_empty(rows, dtype=torch.bool),
     )
 
 
+def _record_words(points: Tensor, batch: Tensor | None) -> int:
+    return (points.shape[0] + 8) * (_real(points).itemsize + (0 if batch is None else 2))
+
+
+@register_fake("spatial_hash::_point_tree_build")
+def _point_tree_build(points: Tensor, batch: Tensor | None) -> Tensor:
+    # As `Sections` in src/tree/mod.rs; a test holds the two together.
+    count = points.shape[0]
+    nodes = sum(count // 32**level + 1 for level in range(2, 7))
+    words = (
+        nodes * (56 * _real(points).itemsize + 96) + (_record_words(points, batch) + 31) // 32 * 32
+    )
+    return points.new_empty(words + 2048 + 8 + count // 32 + 1, dtype=torch.int32)
+
+
 @register_fake("spatial_hash::_hash_grid_build")
 def _hash_grid_build(points: Tensor, cell_width: float, batch: Tensor | None) -> Tensor:
     # As `word_count` in src/cells/mod.rs; a test holds the two together.
     count = points.shape[0]
-    records = (count + 8) * (_real(points).itemsize + (0 if batch is None else 2))
     buckets = (count + count // 2 + 8192) // 210 * 210 + 1
-    return points.new_empty(records + 8 + buckets + 2, dtype=torch.int32)
+    return points.new_empty(_record_words(points, batch) + 8 + buckets + 2, dtype=torch.int32)
 
 
 @register_fake("spatial_hash::_hash_grid_buckets")

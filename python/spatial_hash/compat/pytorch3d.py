@@ -54,40 +54,37 @@ def ball_query(
     if K < 0:
         raise ValueError(f"K must not be negative, got {K}")
     clouds, rows, width = p2.shape
-    queries, query_batch = _flat("lengths1", p1, lengths1)
-    points, batch = _flat("lengths2", p2, lengths2)
+    queries, points = _flat("lengths1", p1, lengths1), _flat("lengths2", p2, lengths2)
+    shape = [clouds, p1.shape[1], K]
+    knn: Tensor | None = None
     # The padded search never waits for the device, but takes fewer kinds of arguments.
-    if width <= 3 and 0 < K <= 65536 and 0 < abs(radius) < float("inf"):
+    if width <= 3 and 0 < K <= 65536 and 0 < abs(radius) < float("inf") and clouds > 0:
         # The original sums the squares from left to right, and this search from right to left.
-        points, queries = points.flip(1), queries.flip(1)
         index, _, dists, _ = torch.ops.spatial_hash._radius_knn_v2(
-            points, abs(radius), K, queries, batch, query_batch, "L2", False, False, "first", True
-        )
-        index, derives = index.long(), False
+            points.flip(1), abs(radius), K, queries.flip(1), None, None, "L2", False, False,
+            "first", True, None, 0.0, None, clouds,
+        )  # fmt: skip
+        index, dists = index.view(shape), dists.view(shape).nan_to_num(posinf=0.0)
+        if return_nn:
+            knn = gather(p2.flatten(0, 1), index)
     else:
         pairs = torch.ops.spatial_hash._first_within(
-            points.detach(), queries.detach(), radius, True, K, batch, query_batch, False
+            points.detach(), queries.detach(), radius, True, K, _batch(p2), _batch(p1), False
         )
-        index = _padded(pairs, queries.shape[0], K)
-        dists, derives = index, True
-
-    shape = [clouds, p1.shape[1], K]
-    index = index.view(shape)
-    padding = index < 0
-    knn: Tensor | None = None
-    if derives or return_nn:
+        index = _padded(pairs, queries.shape[0], K).view(shape)
         neighbors = gather(p2.flatten(0, 1), index)
         knn = neighbors if return_nn else None
-        if derives:
-            real = torch.float64 if p2.dtype == torch.float64 else torch.float32
-            offsets = neighbors.to(real) - p1.unsqueeze(2)
-            dists = offsets.masked_fill(padding.unsqueeze(3), 0).square().sum(3)
-    firsts = torch.arange(clouds, device=p2.device).view(clouds, 1, 1) * rows
-    return KNN(dists.view(shape).masked_fill(padding, 0), (index - firsts).clamp(min=-1), knn)
+        real = torch.float64 if p2.dtype == torch.float64 else torch.float32
+        offsets = neighbors.to(real) - p1.unsqueeze(2)
+        dists = offsets.masked_fill((index < 0).unsqueeze(3), 0).square().sum(3)
+    if clouds > 1:
+        # It keeps the sign, and so the padding.
+        index = index.fmod(rows) if rows > 1 else index.clamp(max=0)
+    return KNN(dists, index.long(), knn)
 
 
-def _flat(name: str, clouds: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
-    """All clouds' rows, and each row's cloud. Rows that do not count become NaN."""
+def _flat(name: str, clouds: Tensor, lengths: Tensor | None) -> Tensor:
+    """All clouds' rows. Those that do not count become NaN."""
     count, rows, _ = clouds.shape
     # Before the copies below. A compiled graph must not depend on the size.
     if not torch.compiler.is_compiling() and count * rows > 1 << 30:
@@ -97,8 +94,13 @@ def _flat(name: str, clouds: Tensor, lengths: Tensor | None) -> tuple[Tensor, Te
             raise ValueError(f"{name} must have shape [{count}], got {lengths.shape}")
         unused = torch.arange(rows, device=clouds.device) >= lengths.unsqueeze(1)
         clouds = clouds.masked_fill(unused.unsqueeze(2), float("nan"))
-    batch = torch.arange(count, device=clouds.device).unsqueeze(1).expand(count, rows)
-    return clouds.flatten(0, 1), batch.flatten()
+    return clouds.flatten(0, 1)
+
+
+def _batch(clouds: Tensor) -> Tensor:
+    """The cloud of each row of `_flat`."""
+    count, rows, _ = clouds.shape
+    return torch.arange(count, device=clouds.device).unsqueeze(1).expand(count, rows).flatten()
 
 
 def _padded(pairs: Tensor, queries: int, width: int) -> Tensor:

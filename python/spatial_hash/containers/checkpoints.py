@@ -16,6 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 _TABLE, _KEYS, _VALUES = "key_index.table", "key_index.key_buffer", "value_buffers."
+# What tells the state of a grid, and of a tree.
+_SETTINGS = {"cell_width": torch.float64, "has_tree": torch.bool}
 _DIGEST = "_spatial_hash_digest"
 
 
@@ -44,9 +46,9 @@ def _modules(state: Mapping[str, Any]) -> Iterator[tuple[str, str, list[str]]]:
     for name in state:
         if name.endswith(_KEYS) and (prefix := name.removesuffix(_KEYS)) + _TABLE in state:
             yield prefix, name, [other for other in state if other.startswith(prefix + _VALUES)]
-        elif name.endswith("cell_width") and _dtype(state[name]) == torch.float64:
-            prefix = name.removesuffix("cell_width")
-            if prefix[-1:] in ("", ".") and prefix + "points" in state:
+        elif (last := name.rpartition(".")[2]) in _SETTINGS:
+            prefix = name.removesuffix(last)
+            if _dtype(state[name]) == _SETTINGS[last] and prefix + "points" in state:
                 others = [other for other in (name, prefix + "batch") if other in state]
                 yield prefix, prefix + "points", others
 

@@ -1,6 +1,7 @@
 //! Taking the queries in bucket order, on every thread, and finding the hits of each.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Result, ensure};
 
@@ -11,7 +12,7 @@ use crate::points::{HostCloud, is_finite};
 use crate::torch::TensorExt;
 use crate::walk::cuda::SpaceOnGpu;
 use crate::walk::records::{HostRecords, index_of, point_of};
-use crate::walk::{Exclude, Metric, Source, Space, Walk};
+use crate::walk::{Ball, Exclude, Source, Space, Walk};
 
 /// A walk as slices.
 pub struct HostWalk<'a, T> {
@@ -22,8 +23,11 @@ pub struct HostWalk<'a, T> {
     /// Empty for the queries' own order.
     order: &'a [u32],
     pub count: usize,
-    metric: Metric,
-    limit: T,
+    pub ball: Ball,
+    /// Both are empty unless given.
+    query_radii: &'a [T],
+    point_radii: &'a [T],
+    largest_point_radius: T,
     certain: T,
     exclude: Exclude,
     pub(super) has_views: bool,
@@ -31,6 +35,9 @@ pub struct HostWalk<'a, T> {
     must_filter: bool,
     /// A view keeps this many of its neighbours, those with the lowest indices.
     pub(super) cap: usize,
+    /// A view with more candidates is *crowded*, and stops at any `cap` of its neighbours.
+    budget: usize,
+    pub(super) was_crowded: AtomicBool,
     pub(super) spare_words: usize,
     pub workers: Workers,
 }
@@ -51,18 +58,26 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
         }
         let (space, exclude) = (walk.space.on_cpu()?, walk.exclude);
         let tests_each = !matches!(exclude, Exclude::Nothing | Exclude::Own | Exclude::Mirrors);
+        let [query_radii, point_radii] = [walk.radii.of_queries, walk.radii.of_points]
+            .map(|radii| radii.map_or(Ok(&[][..]), TensorExt::as_slice::<T>));
+        let point_radii = point_radii?;
+        let tests_each = tests_each || !point_radii.is_empty();
         let mut host = Self {
             workers: Workers::new(false)?,
             must_filter: space.is_some() || tests_each || !records.items.is_empty(),
             cap: usize::MAX,
+            budget: usize::MAX,
+            was_crowded: AtomicBool::new(false),
             records,
             source: walk.source.on_cpu(walk.ball)?,
             space,
             queries: walk.queries.map(|queries| queries.on_cpu()).transpose()?,
             order: walk.query_order.as_ref().map_or(Ok(&[][..]), |order| order.as_slice())?,
             count,
-            metric: walk.ball.metric,
-            limit: T::of(walk.ball.limit),
+            ball: walk.ball,
+            query_radii: query_radii?,
+            point_radii,
+            largest_point_radius: point_radii.iter().copied().reduce(T::max).unwrap_or(T::zero()),
             certain: T::of(walk.space.certain()),
             exclude,
             has_views: P::OnGpu::HAS_VIEWS,
@@ -76,7 +91,13 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
 
     /// Its count notes what the cap keeps, which is less than the result will take.
     pub(super) fn capped(self, cap: usize) -> Self {
-        Self { cap, must_filter: true, spare_words: (self.count * (cap + 2)).min(1 << 25), ..self }
+        let (spare_words, budget) = ((self.count * (cap + 2)).min(1 << 25), 32 * cap + 256);
+        Self { cap, budget, must_filter: true, spare_words, ..self }
+    }
+
+    /// For a sink that calls [`Finder::collect_unless_crowded`].
+    pub(super) fn with_budget(self, budget: Option<usize>) -> Self {
+        Self { budget: budget.unwrap_or(usize::MAX), ..self }
     }
 
     /// The index of the query at a position, or of the last one.
@@ -102,9 +123,17 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
                 self.records.items.get(position).copied().unwrap_or(0),
             ),
         };
+        let radius = self.query_radii.get(index).copied().unwrap_or(T::of(self.ball.radius));
+        let limit = if self.query_radii.is_empty() && self.point_radii.is_empty() {
+            T::of(self.ball.limit)
+        } else {
+            self.ball.limit_of(radius + self.largest_point_radius)
+        };
         Query {
             point,
             item,
+            radius,
+            limit,
             index,
             position,
             view: 0,
@@ -144,7 +173,14 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
     }
 
     pub(super) fn finder<'b>(&'b self, notes: &'b [u32]) -> Finder<'b, T> {
-        Finder { walk: self, scanner: Scanner::default(), runs: vec![], notes, noted: None }
+        Finder {
+            walk: self,
+            scanner: Scanner::default(),
+            runs: vec![],
+            some: vec![],
+            notes,
+            noted: None,
+        }
     }
 
     /// Whether the scan's own notes name exactly the neighbours.
@@ -156,7 +192,12 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
     #[inline(always)]
     pub fn neighbor(&self, slot: u32, query: &Query<T>) -> (T, u32) {
         let record = &self.records.records[slot as usize];
-        (self.metric.measure(point_of(record), query.point), index_of(record))
+        (self.ball.metric.measure(point_of(record), query.point), index_of(record))
+    }
+
+    #[inline(always)]
+    fn test(&self, query: &Query<T>) -> Test<T> {
+        Test { centre: query.point, limit: query.limit, metric: self.ball.metric }
     }
 
     /// Moves the neighbours to the front, and returns their number.
@@ -173,6 +214,11 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
             Exclude::LowerIndex => retain(slots, |it| index_of(&records[it]) >= query.least_index),
             _ => slots,
         };
+        let is_reached = |slot: usize| {
+            let (measure, index) = self.neighbor(slot as u32, query);
+            measure <= self.ball.limit_of(query.radius + self.point_radii[index as usize])
+        };
+        let slots = if self.point_radii.is_empty() { slots } else { retain(slots, is_reached) };
         let kept = match &self.space {
             Some(space) => space.retain_confirmed(query, (records, self.certain), slots),
             None => slots.len(),
@@ -190,6 +236,8 @@ pub struct Finder<'a, T: Coordinate> {
     walk: &'a HostWalk<'a, T>,
     scanner: Scanner,
     runs: Vec<Run>,
+    /// The hits of a crowded view.
+    some: Vec<u32>,
     /// What a count noted of this query and the following ones: masks, or for each view its number,
     /// that of its hits, and their slots.
     notes: &'a [u32],
@@ -239,13 +287,75 @@ impl<T: Coordinate> Finder<'_, T> {
         if let Some(space) = &walk.space {
             space.look(view, &mut query);
         }
-        let found = self.scan::<true>(&query);
-        let hits = &mut self.scanner.hits[..found];
-        let kept = if walk.must_filter { walk.filter(&query, hits) } else { found };
+        self.list(&query);
+        if self.is_past_budget() {
+            return self.collect_some(&query);
+        }
+        self.collect_listed(&query)
+    }
+
+    /// The neighbours of a query that has one view, or `None` if it is crowded.
+    pub(super) fn collect_unless_crowded(&mut self, query: &Query<T>) -> Option<&[u32]> {
+        if !is_finite(query.point) {
+            return Some(&[]);
+        }
+        self.list(query);
+        (!self.is_past_budget()).then(|| self.collect_listed(query))
+    }
+
+    /// The neighbours in one run, for a sink that chooses its own.
+    #[inline(always)]
+    pub fn collect_in(&mut self, query: &Query<T>, run: Run) -> &[u32] {
+        let walk = self.walk;
+        let found = self.scanner.scan::<T, true>(&walk.records, &[run], walk.test(query));
+        let mut hits = &mut self.scanner.hits[..found];
+        if (run[0]..run[1]).contains(&query.own_slot) {
+            hits = retain(hits, |slot| slot != query.own_slot as usize);
+        }
+        let kept = if walk.must_filter { walk.filter(query, hits) } else { hits.len() };
         &hits[..kept]
     }
 
-    fn scan<const COLLECT: bool>(&mut self, query: &Query<T>) -> usize {
+    #[inline(always)]
+    fn collect_listed(&mut self, query: &Query<T>) -> &[u32] {
+        let walk = self.walk;
+        let found = self.scanner.scan::<T, true>(&walk.records, &self.runs, walk.test(query));
+        let hits = &mut self.scanner.hits[..found];
+        let kept = if walk.must_filter { walk.filter(query, hits) } else { found };
+        &hits[..kept]
+    }
+
+    #[inline(always)]
+    fn is_past_budget(&self) -> bool {
+        let lengths = self.runs.iter().map(|run| run[1].saturating_sub(run[0]) as usize);
+        self.walk.budget < usize::MAX && lengths.sum::<usize>() > self.walk.budget
+    }
+
+    #[cold]
+    fn collect_some(&mut self, query: &Query<T>) -> &[u32] {
+        const PIECE: u32 = 256;
+        let (cap, runs) = (self.walk.cap, std::mem::take(&mut self.runs));
+        let mut some = std::mem::take(&mut self.some);
+        some.clear();
+        let mut pieces = runs.iter().flat_map(|&[begin, end]| {
+            (begin..end).step_by(PIECE as usize).map(move |first| [first, end.min(first + PIECE)])
+        });
+        while some.len() < cap
+            && let Some(piece) = pieces.next()
+        {
+            make_room(&mut some, PIECE as usize);
+            some.extend(self.collect_in(query, piece));
+        }
+        if some.len() >= cap {
+            some.truncate(cap);
+            self.walk.was_crowded.store(true, Relaxed);
+        }
+        (self.runs, self.some) = (runs, some);
+        &self.some
+    }
+
+    #[inline(always)]
+    fn list(&mut self, query: &Query<T>) {
         let (walk, runs) = (self.walk, &mut self.runs);
         runs.clear();
         walk.source.list(query, runs);
@@ -263,8 +373,6 @@ impl<T: Coordinate> Finder<'_, T> {
             let after = [query.own_slot + 1, std::mem::replace(&mut run[1], query.own_slot)];
             runs.push(after);
         }
-        let test = Test { centre: query.point, limit: walk.limit, metric: walk.metric };
-        self.scanner.scan::<T, COLLECT>(&walk.records, runs, test)
     }
 
     /// The number of neighbours. `take` is given some more of them, as their number and their notes
@@ -276,7 +384,9 @@ impl<T: Coordinate> Finder<'_, T> {
         mut take: impl FnMut(usize, [&[u32]; 2]) -> bool,
     ) -> usize {
         if self.walk.notes_masks() && is_finite(query.point) {
-            let found = self.scan::<false>(query);
+            self.list(query);
+            let (records, test) = (&self.walk.records, self.walk.test(query));
+            let found = self.scanner.scan::<T, false>(records, &self.runs, test);
             take(found, [&[], &self.scanner.hits[..self.scanner.notes]]);
             return found;
         }

@@ -4,6 +4,7 @@
 mod avx2;
 mod driver;
 mod finder;
+mod kept;
 mod mirrored;
 mod scan;
 mod sinks;
@@ -14,9 +15,10 @@ use crate::points::Real;
 
 pub use driver::Counted;
 pub use finder::{Finder, HostWalk};
+pub(super) use kept::keep;
 pub use scan::Coordinate;
 pub use sinks::keep_least;
-pub(super) use sinks::{lengths, lists, lowest, nearest, order_queries};
+pub(super) use sinks::{lengths, lists, lowest, order_queries};
 
 /// How many queries ahead a sink prefetches. Queries are taken in bucket order, so each writes at a
 /// random place.
@@ -28,6 +30,9 @@ pub const NO_SLOT: u32 = 1 << 31;
 pub struct Query<T> {
     pub point: [T; 3],
     pub item: i64,
+    pub radius: T,
+    /// No neighbour has a greater measure.
+    pub limit: T,
     /// Its row of the result.
     pub index: usize,
     /// Its place in the walk, which is its slot if the queries are the points.

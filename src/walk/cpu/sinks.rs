@@ -1,4 +1,4 @@
-//! The sinks that count, list and keep the nearest.
+//! The sinks that count and list.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -7,13 +7,13 @@ use bytemuck::Pod;
 use tch::{Device, Kind, Tensor};
 
 use super::driver::Counted;
-use super::{AHEAD, Coordinate, Finder, HostWalk, Query};
+use super::{AHEAD, Coordinate, HostWalk, Query};
 use crate::bucket_sort;
 use crate::cpu::{Scattered, make_room};
 use crate::torch::{TensorExt, empty};
 use crate::walk::records::index_of;
 use crate::walk::{
-    Counting, Exclude, Listing, Lists, Nearest, Order, PairLimit, Report, Source, Space, Walk,
+    Counting, Exclude, Listing, Lists, Lowest, Order, PairLimit, Report, Source, Space, Walk,
 };
 
 pub fn order_queries<T: Coordinate>(
@@ -42,7 +42,8 @@ pub fn lengths<T: Coordinate>(
     lengths: &mut Tensor,
 ) -> Result<()> {
     // In a ball that is not empty, a finite point is at distance 0 from itself.
-    if walk.queries.is_none() && matches!(walk.exclude, Exclude::Nothing | Exclude::Own) {
+    let is_symmetric = walk.queries.is_none() && !walk.radii.vary();
+    if is_symmetric && matches!(walk.exclude, Exclude::Nothing | Exclude::Own) {
         let halved = walk.excluding(Exclude::Mirrors);
         let halved = HostWalk::<T>::new(&halved)?;
         if halved.can_count_both_ways() {
@@ -58,27 +59,7 @@ pub fn lists<T: Coordinate>(
     limit: PairLimit,
     listing: Listing,
 ) -> Result<(Tensor, Lists)> {
-    count_and_fill::<T>(walk, limit, listing, None)
-}
-
-pub fn lowest<T: Coordinate>(
-    walk: &Walk<impl Source, impl Space>,
-    most: usize,
-    limit: PairLimit,
-) -> Result<(Tensor, Tensor)> {
-    let listing = Listing { index_kind: Kind::Int, distances: None, order: Some(Order::Index) };
-    let (splits, lists) = count_and_fill::<T>(walk, limit, listing, Some(most))?;
-    Ok((splits, lists.index))
-}
-
-fn count_and_fill<T: Coordinate>(
-    walk: &Walk<impl Source, impl Space>,
-    limit: PairLimit,
-    listing: Listing,
-    cap: Option<usize>,
-) -> Result<(Tensor, Lists)> {
     let host = HostWalk::<T>::new(walk)?;
-    let host = if let Some(cap) = cap { host.capped(cap) } else { host };
     let counted = host.count(Counting { limit, by_query: true })?;
     let mut lists = Lists::new(walk.points(), counted.pairs, listing)?;
     match listing.index_kind {
@@ -88,13 +69,20 @@ fn count_and_fill<T: Coordinate>(
     Ok((counted.splits, lists))
 }
 
-pub fn nearest<T: Coordinate>(
+pub fn lowest<T: Coordinate>(
     walk: &Walk<impl Source, impl Space>,
-    order: Order,
-    report: Report,
-    nearest: &mut Nearest,
-) -> Result<()> {
-    HostWalk::<T>::new(walk)?.keep_nearest(order, report, nearest)
+    most: usize,
+    limit: PairLimit,
+) -> Result<Lowest> {
+    let listing = Listing { index_kind: Kind::Int, distances: None, order: Some(Order::Index) };
+    let host = HostWalk::<T>::new(walk)?.capped(most);
+    let counted = host.count(Counting { limit, by_query: true })?;
+    let mut lists = Lists::new(walk.points(), counted.pairs, listing)?;
+    let is_filled = !host.was_crowded.load(Relaxed);
+    if is_filled {
+        host.fill_lists::<u32>(&counted, listing, &mut lists)?;
+    }
+    Ok(Lowest { splits: counted.splits, index: lists.index, is_filled })
 }
 
 impl<T: Coordinate> HostWalk<'_, T> {
@@ -133,8 +121,11 @@ impl<T: Coordinate> HostWalk<'_, T> {
                 // SAFETY: no two queries' rows overlap.
                 let (index, distances) = unsafe { (index.row(row), distances.row(distance_row)) };
                 if let Some(order) = listing.order {
-                    ranker.keep_first(self, (query, finder), index.len(), order);
-                    return ranker.write(report, index, distances);
+                    return finder.visit(query, |_, slots| {
+                        let keys = ranker.first(self, (query, slots), index.len(), order);
+                        write_keys(keys, report, index, distances);
+                        true
+                    });
                 }
                 finder.visit(query, |_, slots| {
                     for (index, &slot) in index.iter_mut().zip(slots) {
@@ -148,45 +139,10 @@ impl<T: Coordinate> HostWalk<'_, T> {
             },
         )
     }
-
-    fn keep_nearest(&self, order: Order, report: Report, nearest: &mut Nearest) -> Result<()> {
-        let k = nearest.index.shape()[1] as usize;
-        let (index, distances) = (
-            Scattered::<u32>::new(&mut nearest.index)?,
-            Scattered::<T>::new(&mut nearest.distances)?,
-        );
-        let (counts, truncated) = (
-            Scattered::<u32>::new(&mut nearest.counts)?,
-            Scattered::<u8>::new(&mut nearest.truncated)?,
-        );
-        let row_of = |query: usize| query * k..(query + 1) * k;
-        self.for_each(|query, finder, ranker: &mut Ranker<T>| {
-            let upcoming = row_of(self.index_at(query.position + AHEAD));
-            index.prefetch(upcoming.clone());
-            distances.prefetch(upcoming);
-
-            let (row, own) = (row_of(query.index), query.index..query.index + 1);
-            // SAFETY: each query is visited once and has an index of its own.
-            let (index, distances, count, truncated) = unsafe {
-                (
-                    index.row(row.clone()),
-                    distances.row(row),
-                    counts.row(own.clone()),
-                    truncated.row(own),
-                )
-            };
-            let found = ranker.keep_first(self, (query, finder), k, order);
-            ranker.write(report, index, distances);
-            index[found.min(k)..].fill(u32::MAX);
-            distances[found.min(k)..].fill(T::infinity());
-            (count[0], truncated[0]) = (found.min(k) as u32, (found > k).into());
-        });
-        Ok(())
-    }
 }
 
 /// Orders the neighbours of a query that has one view.
-struct Ranker<T: Coordinate> {
+pub(super) struct Ranker<T: Coordinate> {
     keys: Vec<T::Key>,
     by_index: Vec<u64>,
 }
@@ -198,44 +154,47 @@ impl<T: Coordinate> Default for Ranker<T> {
 }
 
 impl<T: Coordinate> Ranker<T> {
-    /// Keeps the first `k`, and returns how many there were.
-    fn keep_first(
+    /// The keys of the first `k`, in order.
+    #[inline(always)]
+    pub(super) fn first(
         &mut self,
         walk: &HostWalk<T>,
-        (query, finder): (&Query<T>, &mut Finder<T>),
+        (query, slots): (&Query<T>, &[u32]),
         k: usize,
         order: Order,
-    ) -> usize {
+    ) -> &[T::Key] {
         let key = |slot| {
             let (measure, index) = walk.neighbor(slot, query);
             T::key(measure, index)
         };
-        let mut found = 0;
+        let found = slots.len();
         self.keys.clear();
-        finder.visit(query, |_, slots| {
-            found = slots.len();
-            make_room(&mut self.keys, if order == Order::Distance { found } else { found.min(k) });
-            if order == Order::Distance {
-                self.keys.extend(slots.iter().map(|&slot| key(slot)));
-                keep_least(&mut self.keys, k);
-                return true;
-            }
-            let index = |slot| u64::from(index_of(&walk.records.records[slot as usize]));
-            self.by_index.clear();
-            make_room(&mut self.by_index, found);
-            self.by_index.extend(slots.iter().map(|&slot| index(slot) << 32 | u64::from(slot)));
-            keep_least(&mut self.by_index, k);
-            self.keys.extend(self.by_index.iter().map(|&pair| key(pair as u32)));
-            true
-        });
-        found
-    }
-
-    fn write<I: From<u32>>(&self, report: Report, index: &mut [I], distances: &mut [T]) {
-        index.iter_mut().zip(&self.keys).for_each(|(index, &key)| *index = T::of_key(key).1.into());
-        for (distance, &key) in distances.iter_mut().zip(&self.keys) {
-            *distance = report.of(T::of_key(key).0);
+        make_room(&mut self.keys, if order == Order::Distance { found } else { found.min(k) });
+        if order == Order::Distance {
+            self.keys.extend(slots.iter().map(|&slot| key(slot)));
+            keep_least(&mut self.keys, k);
+            return &self.keys;
         }
+        let index = |slot| u64::from(index_of(&walk.records.records[slot as usize]));
+        self.by_index.clear();
+        make_room(&mut self.by_index, found);
+        self.by_index.extend(slots.iter().map(|&slot| index(slot) << 32 | u64::from(slot)));
+        keep_least(&mut self.by_index, k);
+        self.keys.extend(self.by_index.iter().map(|&pair| key(pair as u32)));
+        &self.keys
+    }
+}
+
+#[inline(always)]
+pub(super) fn write_keys<T: Coordinate, I: From<u32>>(
+    keys: &[T::Key],
+    report: Report,
+    index: &mut [I],
+    distances: &mut [T],
+) {
+    index.iter_mut().zip(keys).for_each(|(index, &key)| *index = T::of_key(key).1.into());
+    for (distance, &key) in distances.iter_mut().zip(keys) {
+        *distance = report.of(T::of_key(key).0);
     }
 }
 

@@ -81,6 +81,8 @@ kernel_struct! {
         status: DevicePtr<Status>,
         masks: Masks,
         most_pairs: u64,
+        /// A task may stop once it has found more.
+        cap: u32,
     }
 }
 
@@ -155,7 +157,7 @@ impl Counted {
 }
 
 impl<S: Source, P: Space> Walk<'_, S, P> {
-    /// It may give up, and leave short rows, once it is past the limit.
+    /// It may give up, and leave short rows, once it is past the limit or the cap.
     pub fn count_on_gpu(&self, counting: Counting, cap: Option<usize>) -> Result<Counted> {
         let (device, queries) = (self.points().device, self.query_count());
         let (stream, tasks) = (self.stream()?, self.tasks()?);
@@ -187,6 +189,7 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             status: status.offset(0),
             masks: Masks::of(&masks),
             most_pairs: counting.limit.most,
+            cap: cap.map_or(u32::MAX, |cap| cap as u32),
         };
         self.launch(count, false, FULL_WARPS)?;
 
@@ -291,6 +294,7 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             status: DevicePtr::of(&status),
             masks: Masks::NONE,
             most_pairs: u64::MAX,
+            cap: u32::MAX,
         };
         if self.tasks()?.are_split {
             self.stream()?.zero(count.of_queries, self.query_count())?;

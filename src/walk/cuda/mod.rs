@@ -22,12 +22,13 @@ use crate::points::DeviceCloud;
 
 pub use driver::{LIST_TILE, Outcome, TOO_LONG};
 pub use scan::PROGRAM as SCAN_PROGRAM;
+pub use sinks::{KeptRows, QueryKeys};
 pub use sort::{SortRows, sorts_row_by_row};
 
 /// Warps for each multiprocessor. Lanes test short runs alone, which wants the warps full; work that
 /// a warp does for one query at a time wants many of them.
 pub const FULL_WARPS: usize = 16;
-const MANY_WARPS: usize = 64;
+pub const MANY_WARPS: usize = 64;
 /// Runs are cut into parts for up to this many queries, among at least this many points.
 const FEW_QUERIES: usize = 512;
 const MANY_POINTS: usize = 1 << 15;
@@ -46,8 +47,9 @@ shared_constants! {
     const EXCLUDE_LOWER_INDEX: u32 = Exclude::LowerIndex as u32;
 }
 
-/// `OPTION` is the sink's own.
-const SETTINGS: &[&str] = &["REAL_BITS", "METRIC", "BATCHED", "EXCLUDE", "SPLIT", "OPTION"];
+/// `OPTION` is the sink's own. `RADII` is 1 if queries have their own, and 2 if points do.
+const SETTINGS: &[&str] =
+    &["REAL_BITS", "METRIC", "BATCHED", "EXCLUDE", "SPLIT", "OPTION", "RADII"];
 
 /// A kernel's argument, with the file of `kernels/` that reads it.
 pub trait Part: CudaType + Copy + 'static {
@@ -60,7 +62,7 @@ pub trait SpaceOnGpu: Part {
     const CONFIRMS: bool = true;
     /// The variants that the tests compile.
     const SAMPLES: &[&[u32]] =
-        &[&[32, METRIC_L2, 0, 0, 0, 0], &[64, METRIC_L1, 1, EXCLUDE_COINCIDENT, 1, 1]];
+        &[&[32, METRIC_L2, 0, 0, 0, 0, 0], &[64, METRIC_L1, 1, EXCLUDE_COINCIDENT, 1, 1, 2]];
 }
 
 pub trait Sink: Part {
@@ -69,11 +71,14 @@ pub trait Sink: Part {
     const SPLITS: bool;
     /// Whether its kernel suits `Kernels::launch_early`.
     const STARTS_EARLY: bool = false;
+    /// The variants that the tests compile, if those of the space miss some of its options.
+    const SAMPLES: Option<&[&[u32]]> = None;
 }
 
 /// Makes a struct the argument of a walk's kernel.
 macro_rules! sink {
-    ($sink:ty, $kernel:literal in $file:literal, splits: $splits:literal $(, starts_early: $early:literal)?) => {
+    ($sink:ty, $kernel:literal in $file:literal, splits: $splits:literal $(, starts_early: $early:literal)?
+     $(, samples: $samples:expr)?) => {
         impl $crate::walk::cuda::Part for $sink {
             const FILE: &str = $file;
         }
@@ -82,6 +87,7 @@ macro_rules! sink {
             const KERNEL: &str = $kernel;
             const SPLITS: bool = $splits;
             $(const STARTS_EARLY: bool = $early;)?
+            $(const SAMPLES: Option<&[&[u32]]> = Some($samples);)?
         }
     };
 }
@@ -94,6 +100,9 @@ kernel_struct! {
         query_order: DevicePtr<u32>,
         /// For each position, the views beyond their first that the queries before it have.
         further_views: DevicePtr<u64>,
+        query_radii: DevicePtr<u8>,
+        point_radii: DevicePtr<u8>,
+        radius: f64,
         limit: f64,
         certain: f64,
         query_count: u32,
@@ -104,6 +113,7 @@ kernel_struct! {
         spare_shares: u32,
         queries_are_points: bool,
         excludes_own: bool,
+        inclusive: bool,
     }
 }
 
@@ -121,7 +131,7 @@ impl<S: Part, P: SpaceOnGpu, K: Sink> Launch<S, P, K> {
     const PROGRAM: Program = Program {
         files: &[S::FILE, P::FILE, K::FILE],
         settings: SETTINGS,
-        samples: P::SAMPLES,
+        samples: if let Some(samples) = K::SAMPLES { samples } else { P::SAMPLES },
         declares: &[Self::declare, |declarations| declarations.add(Self::KERNEL.prototype())],
     };
 }
@@ -148,17 +158,21 @@ pub fn program<S: Source, P: Space, K: Sink>() -> Program {
     Launch::<S::OnGpu, P::OnGpu, K>::PROGRAM
 }
 
-/// Those of this module's sinks.
-pub fn programs<S: Source, P: Space>() -> Vec<Program> {
-    vec![
-        program::<S, P, sinks::QueryKeys>(),
+/// Those of the sinks that count and list.
+pub fn list_programs<S: Source, P: Space>() -> [Program; 4] {
+    [
         program::<S, P, driver::Count>(),
         program::<S, P, driver::Fill>(),
-        program::<S, P, sinks::Keep>(),
         program::<S, P, sort::SortRows>(),
         program::<S, P, sort::SortList>(),
-        program::<S, P, SumViews>(),
     ]
+}
+
+/// Those of all this module's sinks.
+pub fn programs<S: Source, P: Space>() -> Vec<Program> {
+    let others =
+        [program::<S, P, QueryKeys>(), program::<S, P, sinks::Keep>(), program::<S, P, SumViews>()];
+    list_programs::<S, P>().into_iter().chain(others).collect()
 }
 
 kernel_struct! {
@@ -265,6 +279,7 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             exclude as u32,
             split,
             option,
+            if self.radii.of_points.is_some() { 2 } else { self.radii.vary().into() },
         ];
         let launch = Launch {
             walk,
@@ -286,6 +301,9 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             queries: self.queries.unwrap_or(self.points()).on_gpu(),
             query_order: DevicePtr::of_optional(self.query_order.as_ref()),
             further_views: DevicePtr::NULL,
+            query_radii: DevicePtr::of_optional(self.radii.of_queries),
+            point_radii: DevicePtr::of_optional(self.radii.of_points),
+            radius: self.ball.radius,
             limit: self.ball.limit,
             certain: self.space.certain(),
             query_count: self.query_count() as u32,
@@ -295,6 +313,7 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             spare_shares: 0,
             queries_are_points: self.queries.is_none(),
             excludes_own: self.exclude == Exclude::Own,
+            inclusive: self.ball.inclusive,
         }
     }
 }

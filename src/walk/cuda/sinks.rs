@@ -3,20 +3,22 @@
 use anyhow::Result;
 use tch::{Kind, Tensor};
 
-use super::{MANY_WARPS, sink};
+use super::{MANY_WARPS, Sink, sink};
 use crate::bucket_sort::cuda::{Sort, SortKeys};
-use crate::cuda::{DevicePtr, kernel_struct};
-use crate::segments::edges::row_of_each_pair;
-use crate::segments::{Index, Rows};
-use crate::torch::TensorExt;
+use crate::cuda::{DevicePtr, Gate, kernel_struct, shared_constants};
+use crate::torch::empty;
+use crate::walk::keeping::{self, OpenRows};
 use crate::walk::{
-    Counting, Listing, Nearest, Order, PairLimit, Report, Source, Space, Walk, result,
+    Counting, Keeping, Listing, Lowest, Order, PairLimit, Source, Space, Walk, result,
 };
 
-/// Keeping a longer row sorted costs more than listing its pairs and sorting them once.
-const LONGEST_KEPT_ROW: usize = 256;
-/// An option of `walk/nearest.cu`.
-const RAGGED_BY_INDEX: u32 = 3;
+shared_constants! {
+    /// The bits of `OPTION` in a sink that keeps. The lowest orders by index.
+    const OPTION_RAGGED: u32 = 2;
+    const OPTION_INT64: u32 = 4;
+    /// A row has more places than a warp has lanes.
+    const OPTION_LONG_ROWS: u32 = 8;
+}
 
 kernel_struct! {
     pub struct QueryKeys {
@@ -28,15 +30,27 @@ kernel_struct! {
 sink!(QueryKeys, "query_keys" in "walk/query_keys.cu", splits: false);
 
 kernel_struct! {
-    pub struct Keep {
+    /// `kernels/walk/kept_row.cuh` reads it.
+    pub struct KeptRows: constants, keeping::constants {
         entries: DevicePtr<u8>,
-        /// For rows with no padding. The others are then null.
+        /// Null unless the rows are ragged.
         row_splits: DevicePtr<u64>,
         counts: DevicePtr<u32>,
         distances: DevicePtr<u8>,
         truncated: DevicePtr<bool>,
+        /// Unless it is always open, only the rows that are marked so are.
+        gate: Gate,
+        /// The gate of the next turn. Null in the last.
+        is_any_open: DevicePtr<u32>,
         k: u32,
         report: u32,
+    }
+}
+
+kernel_struct! {
+    pub struct Keep {
+        rows: KeptRows,
+        budget: u32,
     }
 }
 
@@ -49,63 +63,71 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
         shift: u32,
         order: &Tensor,
     ) -> Result<()> {
-        let sort = Sort::new(self.points().device, self.query_count(), groups)?;
+        let sort =
+            Sort::new(self.points().device, self.query_count(), groups)?.behind(self.source.gate());
         sort.clear()?;
         self.launch_in(QueryKeys { sort: sort.keys(), shift }, false, sort.keys_grid())?;
         sort.run(DevicePtr::of(order))
     }
 
     /// With views, the index is int64 and has each view's number above it.
-    pub fn nearest_on_gpu(&self, order: Order, report: Report, nearest: &Nearest) -> Result<()> {
-        let keep = Keep {
-            entries: DevicePtr::of(&nearest.index),
-            row_splits: DevicePtr::NULL,
-            counts: DevicePtr::of(&nearest.counts),
-            distances: DevicePtr::of(&nearest.distances),
-            truncated: DevicePtr::of(&nearest.truncated),
-            k: nearest.index.shape()[1] as u32,
-            report: report as u32,
-        };
-        self.launch(keep, order == Order::Index, MANY_WARPS)
+    pub(in crate::walk) fn keep_on_gpu(
+        &self,
+        keeping: &mut Keeping,
+        budget: Option<usize>,
+    ) -> Result<()> {
+        let sink = |rows| Keep { rows, budget: budget.unwrap_or(0) as u32 };
+        self.take_turn(keeping, budget.is_none(), sink, false)
     }
 
-    pub(in crate::walk) fn lowest_on_gpu(
+    /// Walks with a sink that fills the open rows, and in the last turn all of them.
+    pub fn take_turn<K: Sink>(
         &self,
-        most: usize,
-        limit: PairLimit,
-    ) -> Result<(Tensor, Tensor)> {
+        keeping: &mut Keeping,
+        is_last: bool,
+        sink: impl FnOnce(KeptRows) -> K,
+        has_long_form: bool,
+    ) -> Result<()> {
+        let word = (!is_last).then(|| empty(&[1], Kind::Int, self.points().device)).transpose()?;
+        let is_any_open = DevicePtr::of_optional(word.as_ref());
+        self.stream()?.zero(is_any_open, word.iter().len())?;
+        let rows = KeptRows {
+            entries: DevicePtr::of(&keeping.rows.index),
+            row_splits: DevicePtr::of_optional(keeping.splits.as_ref()),
+            counts: DevicePtr::of(&keeping.rows.counts),
+            distances: DevicePtr::of(&keeping.rows.distances),
+            truncated: DevicePtr::of(&keeping.rows.truncated),
+            gate: keeping.gate(),
+            is_any_open,
+            k: keeping.k as u32,
+            report: keeping.report as u32,
+        };
+        let options = [
+            (keeping.order == Order::Index, 1),
+            (keeping.splits.is_some(), OPTION_RAGGED),
+            (keeping.rows.index.kind() == Kind::Int64, OPTION_INT64),
+            (has_long_form && keeping.k > 32, OPTION_LONG_ROWS),
+        ];
+        let option: u32 = options.iter().map(|&(is_set, bit)| u32::from(is_set) * bit).sum();
+        self.launch(sink(rows), option, MANY_WARPS)?;
+        keeping.open = word.map_or(OpenRows::None, OpenRows::MarkedIf);
+        Ok(())
+    }
+
+    pub(in crate::walk) fn lowest_on_gpu(&self, most: usize, limit: PairLimit) -> Result<Lowest> {
         // Only what the cap keeps has to fit.
         let counting = Counting { limit: PairLimit::of_count(u64::MAX), by_query: true };
         let mut counted = self.count_on_gpu(counting, Some(most))?;
         let status = self.read_status(&counted)?;
         let (pairs, kept) = (status.pairs as usize, limit.check(status.kept)?);
         let splits = counted.capped_splits.take().expect("the count had a cap");
-        let is_slow_to_keep = most > LONGEST_KEPT_ROW || self.tasks()?.are_split;
-        if pairs > kept && !(is_slow_to_keep && pairs <= (4 * kept).max(1 << 24)) {
+        if pairs > kept {
             drop(counted);
             let index = result(&[kept], Kind::Int, self.points().device)?;
-            let keep = Keep {
-                entries: DevicePtr::of(&index),
-                row_splits: DevicePtr::of(&splits),
-                counts: DevicePtr::NULL,
-                distances: DevicePtr::NULL,
-                truncated: DevicePtr::NULL,
-                k: most as u32,
-                report: Report::Measure as u32,
-            };
-            self.launch(keep, RAGGED_BY_INDEX, MANY_WARPS)?;
-            return Ok((splits, index));
+            return Ok(Lowest { splits, index, is_filled: false });
         }
-
         let listing = Listing { index_kind: Kind::Int, distances: None, order: Some(Order::Index) };
-        let all = self.fill_on_gpu((&mut counted, Some(status)), pairs, listing)?.index;
-        let Some(uncut) = counted.row_splits.filter(|_| pairs > kept) else {
-            return Ok((splits, all));
-        };
-        let places = Tensor::f_arange(kept as i64, (Kind::Int64, all.place()))?;
-        let index = Index::new("places", &places, pairs)?;
-        let rows = row_of_each_pair(&index, &Rows::new(&index, Some(&splits))?)?;
-        let places = uncut.f_sub(&splits)?.f_index_select(0, &rows)?.f_add(&places)?;
-        Ok((splits, all.f_index_select(0, &places)?))
+        let index = self.fill_on_gpu((&mut counted, Some(status)), pairs, listing)?.index;
+        Ok(Lowest { splits, index, is_filled: true })
     }
 }

@@ -1,0 +1,104 @@
+//! Choosing the sources of a search that keeps only the first neighbours of each query.
+//!
+//! Which is fastest depends on how many points a ball holds, and the host may not wait to learn
+//! that. So they take turns, each leaving open the rows that would cost it too much: the plain scan,
+//! then cells, and last the tree, which is built only if a row is left for it.
+
+use anyhow::Result;
+use tch::Device;
+
+use super::in_order::{self, InOrder};
+use crate::cells::Cells;
+use crate::cuda::Program;
+use crate::points::Cloud;
+use crate::tree::{Tree, descend};
+use crate::walk::{Ball, Exclude, Keeping, Order, Radii, Source, Space, Walk};
+
+/// Building a tree costs as much as testing this many candidates for each point.
+const TREE_COST: usize = 16;
+/// One warp takes all of a query's candidates, and over more would hold up the device.
+const MAX_BUDGET: usize = 1 << 15;
+/// A GPU tests this many pairs in less time than the host takes to queue a tree.
+const FEW_PAIRS: usize = 1 << 27;
+
+/// All of a search but its source.
+pub struct Search<'a, P> {
+    /// An outline will do.
+    pub points: &'a Cloud,
+    pub queries: Option<&'a Cloud>,
+    pub space: &'a P,
+    pub ball: Ball,
+    pub radii: Radii<'a>,
+    pub exclude: Exclude,
+}
+
+pub fn programs<P: Space>() -> impl Iterator<Item = Program> {
+    descend::programs::<P>().into_iter().chain([in_order::scan_program::<P>()])
+}
+
+impl<P: Space> Search<'_, P> {
+    pub fn walk<'b, S: Source>(&'b self, source: &'b S) -> Result<Walk<'b, S, P>> {
+        Ok(Walk::new((source, self.space), self.queries, self.ball, self.exclude)?
+            .with_radii(self.radii))
+    }
+
+    pub fn query_count(&self) -> usize {
+        self.queries.unwrap_or(self.points).count
+    }
+
+    /// Whether every pair has one finite radius.
+    pub fn suits_cells(&self) -> bool {
+        !self.radii.vary() && self.ball.radius.is_finite()
+    }
+
+    /// The first turn, where it can help. The points and the queries are each `clouds` clouds of one
+    /// size, one after the other.
+    pub fn scan(&self, keeping: &mut Keeping, clouds: usize) -> Result<()> {
+        if keeping.order == Order::Distance || self.points.is_batched() {
+            return Ok(());
+        }
+        let points = self.points.converted()?;
+        let source = InOrder::new(&points, self.query_count(), clouds)?;
+        in_order::scan(&self.walk(&source)?, keeping)
+    }
+
+    /// The remaining turns. `cells` suit the ball, and are built here if they are not given.
+    pub fn finish(&self, keeping: &mut Keeping, cells: Option<Cells>) -> Result<()> {
+        if keeping.is_done() {
+            return Ok(());
+        }
+        if let Some(cells) = &cells {
+            self.walk(cells)?.keep(keeping, self.budget(keeping, cells.is_untrusted()))?;
+        }
+        let had_cells = cells.is_some();
+        drop(cells);
+        if keeping.is_done() {
+            return Ok(());
+        }
+        let points = self.points.converted()?;
+        if !had_cells && self.suits_cells() {
+            let cells = Cells::build(&points, self.ball.reach)?;
+            self.walk(&cells)?.keep(keeping, self.budget(keeping, false))?;
+        }
+        if !keeping.is_done() {
+            let tree = Tree::build(&points, None, keeping.gate())?;
+            descend::descend(&self.walk(&tree)?, keeping)?;
+        }
+        Ok(())
+    }
+
+    /// The most candidates for which cells beat the tree, or `None` if they always do.
+    fn budget(&self, keeping: &Keeping, are_stored: bool) -> Option<usize> {
+        let (points, queries) = (self.points.count, self.query_count().max(1));
+        // By index, no box is ruled out for being far.
+        let of_query = match keeping.order {
+            Order::Distance => (8 * keeping.k + 192).min(2048),
+            Order::Index => (32 * keeping.k + 256).min(4096),
+        };
+        let budget = of_query.max((TREE_COST * points / queries).min(MAX_BUDGET));
+        // A few queries in a large grid must not pay even for a tree that is not built.
+        let is_small =
+            points * queries <= FEW_PAIRS || (are_stored && TREE_COST * queries < points);
+        (budget < points && !(is_small && self.points.device != Device::Cpu)).then_some(budget)
+    }
+}

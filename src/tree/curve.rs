@@ -1,0 +1,208 @@
+//! The order of the points: by item, and then along a Hilbert curve. It affects only speed.
+//! `kernels/tree/curve.cuh` is the same on the GPU.
+//!
+//! A [`Frame`] cuts each axis into 2³⁰ steps: evenly near an *anchor*, where the cloud is dense, and
+//! by their logarithm beyond. So no outlier, and no padding value, crowds the rest into one step.
+//!
+//! A point's *place* on the curve is too long to sort by. The sorted places of a sample, the
+//! *splitters*, cut the curve into intervals that hold about equal shares. A *key* is a point's
+//! interval, above its position in it.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::cuda::{Declarations, kernel_struct, shared_constants};
+use crate::points::{HostCloud, Real, is_finite};
+
+shared_constants! {
+    const AXIS_BITS: u32 = 30;
+    /// On each side of the anchor.
+    const LINEAR_STEPS: u32 = 1 << (AXIS_BITS - 2);
+    /// Far from the edge of every cell, so that a flat cloud does not straddle one.
+    const ANCHOR_STEP: u32 = 0x2555_5555;
+    /// The even steps span at most this many of the least gap between two samples.
+    const MAX_GAPS: u32 = 1 << 14;
+    const SPLITTER_BITS: u32 = 9;
+    pub const SPLITTERS: usize = 1 << SPLITTER_BITS;
+    const SAMPLE_STRIDE: u32 = 0x9e37_79b9;
+    const TURN_COUNT: usize = 24 * 64;
+}
+
+/// Two levels of the curve. An entry is found by the cube's orientation, above two bits of each
+/// axis. It holds the next orientation, above the number of the cell.
+static TURNS: [u16; TURN_COUNT] = {
+    let (mut all, mut entry) = ([0; TURN_COUNT], 0);
+    while entry < TURN_COUNT {
+        let (x, y, z) = (entry >> 4 & 3, entry >> 2 & 3, entry & 3);
+        let (inner, high) = turn(entry >> 6, x >> 1 | y & 2 | (z & 2) << 1);
+        let (next, low) = turn(inner, x & 1 | (y & 1) << 1 | (z & 1) << 2);
+        all[entry] = (next << 6 | high << 3 | low) as u16;
+        entry += 1;
+    }
+    all
+};
+
+/// The orientation and the number of an octant. An orientation is the corner where the curve
+/// enters, and the axis along which it has moved when it leaves. In each cube the curve is the Gray
+/// code, mirrored and rotated.
+const fn turn(orientation: usize, octant: usize) -> (usize, usize) {
+    const ENTRIES: [usize; 8] = [0, 0, 0, 3, 3, 6, 6, 5];
+    const AXES: [usize; 8] = [0, 1, 1, 2, 2, 1, 1, 0];
+    const fn rotated_left(bits: usize, by: usize) -> usize {
+        (bits << (by % 3) | bits >> (3 - by % 3)) & 7
+    }
+    let (entry, axis) = (orientation / 3, orientation % 3);
+    let gray = rotated_left(octant ^ entry, 2 - axis);
+    let number = gray ^ gray >> 1 ^ gray >> 2;
+    let entry = entry ^ rotated_left(ENTRIES[number], axis + 1);
+    (3 * entry + (axis + AXES[number] + 1) % 3, number)
+}
+
+pub fn declare_turns(declarations: &mut Declarations) {
+    let turns = TURNS.map(|turn| turn.to_string()).join(",");
+    declarations.add(format!("__device__ const u16 HILBERT_TURNS[] = {{{turns}}};"));
+}
+
+/// What a box holds of an item. Items that share it are told apart point by point.
+#[inline(always)]
+pub fn folded(item: i64) -> u32 {
+    item as u32 ^ (item >> 32) as u32
+}
+
+kernel_struct! {
+    pub struct Frame: constants, declare_turns {
+        x: f64,
+        y: f64,
+        z: f64,
+        /// The even steps reach to an offset of 1, once it is scaled by this.
+        scale: f64,
+    }
+}
+
+// SAFETY: it is four `f64` with no padding.
+unsafe impl Zeroable for Frame {}
+// SAFETY: as above.
+unsafe impl Pod for Frame {}
+
+fn sampled(number: usize, count: usize) -> usize {
+    let mixed = (number as u32 + 1).wrapping_mul(SAMPLE_STRIDE);
+    ((mixed ^ mixed >> 15).wrapping_mul(SAMPLE_STRIDE) as usize * count) >> 32
+}
+
+impl Frame {
+    /// The anchor is one of the closest pair of successive samples that differ.
+    fn fit(samples: &[[f64; 3]]) -> Self {
+        let apart =
+            |a: [f64; 3], b: [f64; 3]| (0..3).map(|i| (a[i] - b[i]).abs()).fold(0.0, f64::max);
+        let pairs = samples.windows(2).filter(|pair| is_finite(pair[0]));
+        let gaps = pairs.clone().map(|pair| {
+            let step = if is_finite(pair[1]) { apart(pair[0], pair[1]) } else { 0.0 };
+            (if step > 0.0 { step } else { f64::INFINITY }, pair[0])
+        });
+        let (least_gap, anchor) = gaps.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
+        let farthest = pairs.map(|pair| apart(pair[0], anchor)).fold(0.0, f64::max);
+        let scale = farthest.min(least_gap * f64::from(MAX_GAPS)).recip();
+        let [x, y, z] = anchor;
+        Self { x, y, z, scale: if scale > 0.0 && scale.is_finite() { scale } else { 1.0 } }
+    }
+
+    #[inline(always)]
+    fn place_of<T: Real>(&self, [x, y, z]: [T; 3], item: i64) -> u128 {
+        let steps = [(x, self.x), (y, self.y), (z, self.z)].map(|(at, anchor)| {
+            let offset = (at.widened() - anchor) * self.scale;
+            let (size, linear) = (offset.abs(), u64::from(LINEAR_STEPS));
+            let beyond = size.to_bits().wrapping_sub(1f64.to_bits()) >> 32;
+            let steps = if size < 1.0 {
+                (size * f64::from(LINEAR_STEPS)) as u32
+            } else {
+                (linear + beyond.min(linear / 2)) as u32
+            };
+            if offset < 0.0 { ANCHOR_STEP - steps } else { ANCHOR_STEP + steps }
+        });
+        u128::from(folded(item)) << (3 * AXIS_BITS) | hilbert(steps)
+    }
+}
+
+#[inline(always)]
+fn hilbert([x, y, z]: [u32; 3]) -> u128 {
+    let (mut place, mut turn) = (0, 0);
+    for shift in (0..AXIS_BITS / 2).rev().map(|level| 2 * level) {
+        let cell = (x >> shift & 3) << 4 | (y >> shift & 3) << 2 | z >> shift & 3;
+        turn = u32::from(TURNS[(turn & !63 | cell) as usize]);
+        place = place << 6 | u128::from(turn & 63);
+    }
+    place
+}
+
+pub struct Curve<'a> {
+    pub frame: Frame,
+    pub splitters: &'a [u128; SPLITTERS],
+    pub key_bits: u32,
+}
+
+/// A small cloud saves a pass of the sort.
+pub fn key_bits(points: usize) -> u32 {
+    if points <= 1 << 17 { 27 } else { 32 }
+}
+
+/// The frame and the splitters. The first splitter is zero.
+pub fn fit<T: Real>(cloud: HostCloud<T>, count: usize) -> (Frame, [u128; SPLITTERS]) {
+    let indices = (0..=SPLITTERS).filter(|_| count > 0).map(|number| sampled(number, count));
+    let samples: Vec<_> = indices.map(|index| cloud.point(index).map(T::widened)).collect();
+    let (frame, mut splitters) = (Frame::fit(&samples), [0; SPLITTERS]);
+    for (number, (splitter, &point)) in splitters.iter_mut().zip(&samples).enumerate().skip(1) {
+        if is_finite(point) {
+            *splitter = frame.place_of(point, cloud.item(sampled(number, count)));
+        }
+    }
+    splitters.sort_unstable();
+    (frame, splitters)
+}
+
+impl Curve<'_> {
+    /// Points that are not finite have the last key to themselves.
+    #[inline(always)]
+    pub fn key_of<T: Real>(&self, point: [T; 3], item: i64) -> u32 {
+        if !is_finite(point) {
+            return u32::MAX >> (32 - self.key_bits);
+        }
+        let place = self.frame.place_of(point, item);
+        let interval = self.splitters[1..].partition_point(|&splitter| splitter <= place);
+        let low = self.splitters[interval];
+        let item_end = ((low >> (3 * AXIS_BITS)) + 1) << (3 * AXIS_BITS);
+        // The splitters may be damaged.
+        let width = self.splitters.get(interval + 1).unwrap_or(&item_end).wrapping_sub(low);
+        let fine_bits = self.key_bits - SPLITTER_BITS;
+        let fine =
+            place.wrapping_sub(low) >> (128 - width.leading_zeros()).saturating_sub(fine_bits);
+        (interval as u32) << fine_bits | fine.min((1 << fine_bits) - 2) as u32
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_curve_moves_one_step_at_a_time() {
+        let mut cells: Vec<_> = (0..1 << 15).map(|n| [n >> 10, n >> 5 & 31, n & 31]).collect();
+        cells.sort_by_key(|&cell| hilbert(cell));
+        for (place, pair) in cells.windows(2).enumerate() {
+            assert_eq!(hilbert(pair[0]), place as u128);
+            assert_eq!((0..3).map(|i| pair[0][i].abs_diff(pair[1][i])).sum::<u32>(), 1);
+        }
+    }
+
+    #[test]
+    fn far_and_repeated_points_leave_the_others_their_own_places() {
+        let point =
+            |n: usize| [n * 7 % 101, n * 13 % 103, n * 29 % 107].map(|it| it as f64 / 100.0);
+        for far in [0.0, 1e9, -1e30] {
+            let mixed = |n: usize| if sampled(n, 3) > 0 { [far; 3] } else { point(n) };
+            let frame = Frame::fit(&(0..=SPLITTERS).map(mixed).collect::<Vec<_>>());
+            let mut places: Vec<_> = (0..10_000).map(|n| frame.place_of(point(n), 0)).collect();
+            places.sort_unstable();
+            places.dedup();
+            assert_eq!(places.len(), 10_000);
+        }
+    }
+}
