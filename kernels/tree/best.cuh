@@ -4,23 +4,13 @@
 #pragma once
 
 #include "bisect.cuh"
-#include "sort_network.cuh"
+#include "tree/box.cuh"
 #include "walk/kept_row.cuh"
-
-constexpr u32 NO_LANE = ~0u;
+#include "walk/registers.cuh"
 
 // Of the lanes that want to, one whose neighbour is about the first, or NO_LANE.
 DEVICE u32 leading_lane(bool wants, Neighbor own) {
-  const u32 rank = BY_INDEX ? own.entry << 1 : (u64)bits_of(own.measure) >> (REAL_BITS - 32);
-  u32 least = wants ? rank & ~(WARP_SIZE - 1) | lane_id() : NO_LANE;
-#if __CUDA_ARCH__ >= 800
-  least = __reduce_min_sync(FULL_WARP, least);
-#else
-  for (u32 distance = 1; distance < WARP_SIZE; distance *= 2) {
-    least = min(least, __shfl_xor_sync(FULL_WARP, least, distance));
-  }
-#endif
-  return least == NO_LANE ? NO_LANE : least % WARP_SIZE;
+  return least_lane(wants, BY_INDEX ? rank_of_index(own.entry) : rank_of_measure(own.measure));
 }
 
 // For rows of up to 32: each lane holds one place.
@@ -51,9 +41,10 @@ struct BestInLanes {
     } else {
       fresh = sort_lanes(views, hit ? fresh : Neighbor::none());
       if (__any_sync(FULL_WARP, own.exists())) {
-        fresh = of_lane(fresh, WARP_SIZE - 1 - lane_id());
-        if (precedes(views, own, fresh)) fresh = own;
-        fresh = merge_lanes(views, fresh, WARP_SIZE / 2, false);
+        Neighbor lesser[] = {of_lane(fresh, WARP_SIZE - 1 - lane_id())};
+        if (precedes(views, own, lesser[0])) lesser[0] = own;
+        merge_lanes(views, lesser, WARP_SIZE / 2, false);
+        fresh = lesser[0];
       }
       own = fresh;
     }
@@ -86,10 +77,10 @@ struct BestInRow {
   DEVICE void take(bool hit, Neighbor fresh) {
     hit &= precedes(row.views, fresh, worst);
     const u32 lanes = __ballot_sync(FULL_WARP, hit);
-    if (hit) batch().neighbors[held + __popc(lanes & lanes_below())] = fresh;
+    if (hit) batch()[held + __popc(lanes & lanes_below())] = fresh;
     held += __popc(lanes);
-    const bool is_worth_it = kept < length ? kept + held >= length : 2 * held >= length;
-    if (is_worth_it || held > BATCH - WARP_SIZE) merge();
+    const u32 room = length <= BATCH && kept == length ? BATCH / 4 : BATCH;
+    if (held > room - WARP_SIZE || (kept < length && kept + held >= length)) merge();
   }
 
   DEVICE void finish(const KeptRows& rows) {
@@ -100,48 +91,69 @@ struct BestInRow {
   }
 
  private:
-  struct Batch {
-    Neighbor neighbors[BATCH];
-    // For each, how many of the row precede it.
-    u32 ranks[BATCH];
-  };
-
-  DEVICE static Batch& batch() {
-    __shared__ Batch all[WALK_THREADS / WARP_SIZE];
+  DEVICE static Neighbor* batch() {
+    __shared__ Neighbor all[WALK_THREADS / WARP_SIZE][BATCH];
     return all[threadIdx.x / WARP_SIZE];
   }
 
   DEVICE void merge() {
-    Neighbor* const fresh = batch().neighbors;
-    u32* const ranks = batch().ranks;
-    sort_network<WARP_SIZE>(held, [&](u32 low, u32 high) {
-      const Neighbor a = fresh[low], b = fresh[high];
-      if (precedes(row.views, b, a)) fresh[low] = b, fresh[high] = a;
-    });
-    for (u32 i = lane_id(); i < held; i += WARP_SIZE) {
-      const Neighbor own = fresh[i];
-      u32 rank[1];
-      partition_points(0, kept, rank,
-                       [&](u32 at, u32) { return precedes(row.views, row.get(at), own); });
-      ranks[i] = rank[0];
-    }
-    __syncwarp();
-
-    // From the end, each old neighbour moves up by the number of newcomers before it.
-    for (i32 end = kept, start = ranks[0]; end > start; end -= WARP_SIZE) {
-      const i32 i = end - 1 - lane_id();
-      const Neighbor old = row.get(max(i, start));
-      u32 shift[1];
-      partition_points(0, held, shift, [&](u32 at, u32) { return (i32)ranks[at] <= i; });
-      __syncwarp();
-      if (i >= start && i + shift[0] < length) row.set(i + shift[0], old);
-    }
-    __syncwarp();
-    for (u32 i = lane_id(); i < held; i += WARP_SIZE) {
-      if (ranks[i] + i < length) row.set(ranks[i] + i, fresh[i]);
-    }
-    __syncwarp();
+    if (held <= BATCH / 4) merge<BATCH / 4 / WARP_SIZE>(row, length, kept, held);
+    else merge<BATCH / WARP_SIZE>(row, length, kept, held);
     kept = min(kept + held, length), held = 0;
     if (kept == length) worst = row.get(length - 1);
+  }
+
+  template <u32 ITEMS>
+  __device__ __noinline__ static void merge(Row row, u32 length, u32 kept, u32 held) {
+    Neighbor fresh[ITEMS];
+    __syncwarp();
+#pragma unroll
+    for (u32 i = 0; i < ITEMS; ++i) {
+      const u32 number = i * WARP_SIZE + lane_id();
+      fresh[i] = number < held ? batch()[number] : Neighbor::none();
+    }
+    sort_lanes(row.views, fresh);
+    u32 places[ITEMS], entering = 0, *const all_places = (u32*)batch();
+    partition_points(0, kept, places,
+                     [&](u32 at, u32 i) { return precedes(row.views, row.get(at), fresh[i]); });
+    const u32 total = min(kept + held, length);
+    __syncwarp();
+#pragma unroll
+    for (u32 i = 0; i < ITEMS; ++i) {
+      all_places[lane_id() * ITEMS + i] = places[i] += lane_id() * ITEMS + i;
+      entering += __popc(__ballot_sync(FULL_WARP, places[i] < total));
+    }
+    __syncwarp();
+    make_way(row, total, all_places, entering);
+#pragma unroll
+    for (u32 i = 0; i < ITEMS; ++i) {
+      if (places[i] < total) row.set(places[i], fresh[i]);
+    }
+    __syncwarp();
+  }
+
+  // From the end, each old neighbour moves up by the number of `places` before it.
+  DEVICE static void make_way(const Row& row, u32 total, const u32* places, u32 count) {
+    constexpr i32 STEP = 4;
+    for (i32 end = total; end > 0 && count > 0; end -= STEP * WARP_SIZE) {
+      Neighbor moved[STEP];
+      bool moves[STEP];
+#pragma unroll
+      for (i32 i = 0; i < STEP; ++i) {
+        const i32 first = end - (i + 1) * (i32)WARP_SIZE;
+        const u32 offset = lane_id() < count ? places[count - 1 - lane_id()] - first : WARP_SIZE;
+        const u32 taken = warp_union(offset < WARP_SIZE ? 1u << offset : 0);
+        count -= __popc(taken);
+        const i32 shift = count + __popc(taken & lanes_below()), from = first + lane_id() - shift;
+        moves[i] = !(taken >> lane_id() & 1) && shift > 0 && from >= 0;
+        if (moves[i]) moved[i] = row.get(from);
+      }
+      __syncwarp();
+#pragma unroll
+      for (i32 i = 0; i < STEP; ++i) {
+        if (moves[i]) row.set(end - (i + 1) * WARP_SIZE + lane_id(), moved[i]);
+      }
+    }
+    __syncwarp();
   }
 };

@@ -5,26 +5,7 @@
 #include "sort_network.cuh"
 #include "tree/curve.cuh"
 #include "tree/node.cuh"
-
-template <class T, class Better>
-DEVICE T warp_best(T value, Better better) {
-#pragma unroll
-  for (u32 distance = 1; distance < WARP_SIZE; distance *= 2) {
-    value = better(value, __shfl_xor_sync(FULL_WARP, value, distance));
-  }
-  return value;
-}
-
-// Both pass over a NaN.
-template <class T>
-DEVICE T warp_least(T value) {
-  return warp_best(value, [](T a, T b) { return min(a, b); });
-}
-
-template <class T>
-DEVICE T warp_greatest(T value) {
-  return warp_best(value, [](T a, T b) { return max(a, b); });
-}
+#include "warp_extremes.cuh"
 
 template <class T>
 DEVICE T block_least(T value) {

@@ -11,7 +11,7 @@ struct Node {
   u32 lowest[FAN_OUT], first_item[FAN_OUT], last_item[FAN_OUT];
 };
 
-// A box of level 0 is a leaf's. There is at least one node.
+// The boxes of level 0 are the leaves'.
 DEVICE u32 nodes_of_level(const DeviceTree& tree, u32 level) {
   return (tree.last_leaf >> FAN_OUT_BITS * (level + 1)) + 1;
 }

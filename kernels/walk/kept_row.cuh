@@ -58,23 +58,3 @@ DEVICE void close_row(const KeptRows& rows, u32 query, u32 found) {
   rows.counts[query] = min(found, rows.k);
   if (!RAGGED) rows.truncated[query] = found > rows.k;
 }
-
-// Sorts groups of `2 * half` lanes that rise and then fall or, with `starts_mirrored`, whose halves
-// each rise.
-DEVICE Neighbor merge_lanes(const Views& views, Neighbor own, u32 half, bool starts_mirrored) {
-#pragma unroll
-  for (u32 stride = half; stride > 0; stride /= 2) {
-    const u32 partner = starts_mirrored && stride == half ? 2 * half - 1 : stride;
-    const Neighbor other = {__shfl_xor_sync(FULL_WARP, own.measure, partner),
-                            __shfl_xor_sync(FULL_WARP, own.entry, partner)};
-    if (precedes(views, other, own) == !(lane_id() & stride)) own = other;
-  }
-  return own;
-}
-
-// Sorts one neighbour from each lane.
-DEVICE Neighbor sort_lanes(const Views& views, Neighbor own) {
-#pragma unroll
-  for (u32 half = 1; half < WARP_SIZE; half *= 2) own = merge_lanes(views, own, half, true);
-  return own;
-}

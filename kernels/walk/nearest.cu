@@ -3,6 +3,7 @@
 
 #include "walk/kept_row.cuh"
 #include "walk/rank.cuh"
+#include "walk/registers.cuh"
 #include "walk/visit.cuh"
 
 // How many of the lanes' `sorted` neighbours precede this lane's `wanted`.

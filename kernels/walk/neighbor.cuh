@@ -9,7 +9,7 @@ constexpr bool BY_INDEX = OPTION & 1;
 // A point's index, below the number of the view that found it.
 using Entry = Pick<HAS_VIEWS, u64, u32>::Type;
 
-struct Neighbor {
+struct alignas(8) Neighbor {
   Real measure;
   Entry entry;
 
@@ -46,7 +46,8 @@ DEVICE bool precedes(const Views& views, Neighbor a, Neighbor b) {
     // A measure's bits are in its own order, so one comparison does.
     return ((u64)bits_of(a.measure) << 32 | a.entry) < ((u64)bits_of(b.measure) << 32 | b.entry);
   }
-  return BY_INDEX || a.measure == b.measure ? (u32)a.entry < (u32)b.entry : a.measure < b.measure;
+  const bool by_index = (u32)a.entry < (u32)b.entry;
+  return BY_INDEX ? by_index : a.measure < b.measure | a.measure == b.measure & by_index;
 }
 
 DEVICE Neighbor of_lane(Neighbor neighbor, u32 lane) {

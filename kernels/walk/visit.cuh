@@ -47,6 +47,14 @@ DEVICE bool is_doubtful(const DeviceWalk& walk, const Query& query, const Record
   return CONFIRMS && measure(record.point, query.point) > (Real)walk.certain;
 }
 
+// All of the test, for a slot that may be past the end of its run.
+DEVICE bool is_neighbor(const Launch& launch, const Query& query, u32 slot, const Record& record,
+                        bool is_in_run) {
+  const DeviceWalk& walk = launch.walk;
+  const bool hit = is_candidate(walk, query, slot, record) & is_in_run & slot != query.own_slot;
+  return hit && (!is_doubtful(walk, query, record) || confirm(walk, launch.space, query, record));
+}
+
 // A funnel shift gives zero for counts of 32 and more.
 DEVICE u32 lowest_bits(u32 count) { return ~__funnelshift_lc(0, ~0u, count); }
 DEVICE u32 only_bit(u32 position) { return __funnelshift_lc(0, 1, position); }
@@ -89,11 +97,8 @@ DEVICE void test_together(const Launch& launch, const Query& query, Run run, Tak
 #pragma unroll
     for (u32 i = 0; i < STEP; ++i) {
       const u32 slot = first + i * WARP_SIZE + lane_id();
-      bool hit = is_candidate(walk, query, min(slot, run.end), records[i]) & slot < run.end &
-                 slot != query.own_slot;
-      if (hit && is_doubtful(walk, query, records[i]))
-        hit = confirm(walk, launch.space, query, records[i]);
-      take(hit, slot, records[i]);
+      take(is_neighbor(launch, query, min(slot, run.end), records[i], slot < run.end), slot,
+           records[i]);
     }
   }
 }

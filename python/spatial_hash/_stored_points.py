@@ -1,6 +1,7 @@
 """What `HashGrid` and `PointTree` share: a snapshot of points that moves, saves and rebuilds."""
 
 from collections.abc import Callable
+from inspect import get_annotations
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -42,6 +43,13 @@ class StoredPoints(torch.nn.Module):
         def _noun(self) -> str: ...
         def _setting(self) -> Tensor: ...
         def _restore(self, points: Tensor, batch: Tensor | None, setting: float, /) -> None: ...
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # TorchScript reads only a class's own.
+        for base in reversed(cls.__bases__):
+            if issubclass(base, StoredPoints):
+                cls.__annotations__ = get_annotations(base) | get_annotations(cls)
 
     def _forget(self, no_points: Tensor) -> None:
         self._is_built = False

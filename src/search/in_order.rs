@@ -10,7 +10,7 @@ use crate::cuda::{Gate, Program, kernel_struct, shared_constants};
 use crate::points::{Cloud, Real, is_finite, with_real};
 use crate::torch::empty;
 use crate::walk::cpu::{Coordinate, HostWalk, Query, Run, Runs};
-use crate::walk::cuda::{KeptRows, Part, program, sink};
+use crate::walk::cuda::{KeptRows, MANY_WARPS, Part, program, sink};
 use crate::walk::records::{self, Records};
 use crate::walk::{Ball, Keeping, Source, Space, Walk};
 
@@ -114,7 +114,7 @@ pub fn scan(walk: &Walk<InOrder, impl Space>, keeping: &mut Keeping) -> Result<(
     let is_last = walk.source().clouds.points_per_cloud <= SMALL_CLOUD;
     match walk.points().device {
         Device::Cpu => with_real!(walk.points(), scan_on_cpu(walk, keeping, is_last)),
-        _ => walk.take_turn(keeping, is_last, |rows| ScanInOrder { rows }, false),
+        _ => walk.take_turn(keeping, is_last, |rows| ScanInOrder { rows }, (0, MANY_WARPS)),
     }
 }
 

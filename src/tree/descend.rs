@@ -10,8 +10,8 @@ use super::runs::{HostTree, children_where};
 use crate::cpu::{make_room, vectorized};
 use crate::cuda::{Program, kernel_struct};
 use crate::points::{is_finite, with_real};
-use crate::walk::cpu::{Coordinate, Finder, HostWalk, Query, keep_least};
-use crate::walk::cuda::{KeptRows, QueryKeys, program, sink};
+use crate::walk::cpu::{Coordinate, Finder, HostWalk, Query, Runs, keep_least};
+use crate::walk::cuda::{KeptRows, MANY_WARPS, QueryKeys, program, sink};
 use crate::walk::{Keeping, Order, Space, Walk};
 
 kernel_struct! {
@@ -26,16 +26,47 @@ sink!(Descend, "descend_tree" in "tree/descend.cu", splits: false, samples: &[
     &[64, 1, 1, 0, 0, 12, 1],
 ]);
 
-pub fn programs<P: Space>() -> [Program; 2] {
-    [program::<Tree, P, QueryKeys>(), program::<Tree, P, Descend>()]
+kernel_struct! {
+    struct Together {
+        rows: KeptRows,
+    }
+}
+
+sink!(Together, "descend_together" in "tree/together.cu", splits: false, samples: &[
+    &[32, 2, 0, 0, 0, 8 * 16, 0],
+    &[64, 1, 1, 2, 0, 8 + 3, 1],
+    &[32, 2, 0, 0, 0, 8 * 4, 0],
+    &[32, 2, 0, 0, 0, 8 * 8, 0],
+    &[32, 2, 0, 0, 0, 8 * 32, 0],
+    &[32, 2, 0, 0, 0, 8 * 64, 0],
+    &[64, 2, 0, 0, 0, 8 * 16, 0],
+    &[64, 2, 0, 0, 0, 8 * 32, 0],
+]);
+
+/// Fewer queries than this would leave a GPU idle if each had only a lane.
+const MANY_QUERIES: usize = 1 << 14;
+/// With more points for each query, those of a warp share too few leaves.
+const MAX_POINTS_PER_QUERY: usize = 8;
+/// The bytes of measures that a lane has registers for.
+const MAX_ROW_BYTES: usize = 256;
+
+pub fn programs<P: Space>() -> [Program; 3] {
+    [program::<Tree, P, QueryKeys>(), program::<Tree, P, Descend>(), program::<Tree, P, Together>()]
 }
 
 /// Fills all the rows that are open.
 pub fn descend(walk: &Walk<Tree, impl Space>, keeping: &mut Keeping) -> Result<()> {
-    match walk.points().device {
-        Device::Cpu => with_real!(walk.points(), descend_on_cpu(walk, keeping)),
-        _ => walk.take_turn(keeping, true, |rows| Descend { rows }, true),
+    let (points, queries) = (walk.points(), walk.query_count());
+    if points.device == Device::Cpu {
+        return with_real!(points, descend_on_cpu(walk, keeping));
     }
+    let places = if keeping.k == 2 { 4 } else { keeping.k.next_power_of_two() };
+    let are_close = queries >= MANY_QUERIES.max(points.count / MAX_POINTS_PER_QUERY);
+    if are_close && places * points.kind.elt_size_in_bytes() <= MAX_ROW_BYTES {
+        return walk.take_turn(keeping, true, |rows| Together { rows }, (places as u32, 1));
+    }
+    let is_long = keeping.k > FAN_OUT;
+    walk.take_turn(keeping, true, |rows| Descend { rows }, (is_long.into(), MANY_WARPS))
 }
 
 fn descend_on_cpu<T: Coordinate>(
@@ -60,7 +91,7 @@ fn descend_on_cpu<T: Coordinate>(
 impl<T: Coordinate> HostTree<'_, T> {
     /// Where the query would be stored. Its points give a close bound before any box is tested.
     fn home_leaf(&self, query: &Query<T>) -> usize {
-        let key = self.curve.key_of(query.point, query.item);
+        let key = self.bucket(query);
         self.leaf_keys[1..].partition_point(|&first| first <= key)
     }
 

@@ -44,7 +44,7 @@ struct Sections {
 
 impl Sections {
     fn of(points: &Cloud) -> Self {
-        let levels = 2..MAX_LEVELS as u32 + 2;
+        let levels = 2..MAX_LEVELS as u32 + 3;
         let room: usize = levels.map(|level| points.count / FAN_OUT.pow(level) + 1).sum();
         let (nodes, mut end) = (Shape::of(points.count).node_count(), records::words(points));
         let padding = 4 * (end.next_multiple_of(32) - end);
@@ -116,9 +116,8 @@ impl<'a> Tree<'a> {
         let section = |range: &Range<usize>| &words[range.clone()];
         let nodes: &[Node<T>] = bytemuck::cast_slice(section(&self.sections.nodes));
         Ok(HostTree {
-            levels: std::array::from_fn(|level| {
-                &nodes[shape.first_of(level)..][..shape.nodes_of(level)]
-            }),
+            levels: std::array::from_fn(|level| &nodes[shape.first_of(level)..][..shape.nodes_of(level)]),
+            whole: &nodes[0],
             top_level: shape.top_level,
             curve: Curve {
                 frame: bytemuck::cast_slice(section(&self.sections.frame))[0],
@@ -146,7 +145,7 @@ impl<'a> Tree<'a> {
 
         let shape = Shape::of(points.count);
         let nodes_of = |level| tree.nodes.offset(shape.first_of(level) * node_bytes(points));
-        for level in 0..=shape.top_level {
+        for level in 0..=shape.top_level + 1 {
             let (below, box_count) = (level.checked_sub(1), FAN_OUT * shape.nodes_of(level));
             let fit = FitBoxes {
                 nodes: nodes_of(level),

@@ -1,7 +1,8 @@
 //! The boxes. A *leaf* is 32 successive slots, and a node holds the boxes of 32 successive leaves,
 //! or of as many nodes of the level below. So the tree needs no pointers.
 //!
-//! The levels are stored from the root down. `kernels/tree/node.cuh` is the same on the GPU.
+//! The levels are stored from the top down. The first is above the root, and holds only the box of
+//! the whole. `kernels/tree/node.cuh` is the same on the GPU.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -55,7 +56,7 @@ impl Shape {
     }
 
     pub fn first_of(self, level: usize) -> usize {
-        (level + 1..=self.top_level).map(|above| self.nodes_of(above)).sum()
+        (level + 1..=self.top_level + 1).map(|above| self.nodes_of(above)).sum()
     }
 
     pub fn node_count(self) -> usize {
@@ -134,7 +135,7 @@ pub fn fit<T: Real>(
         );
         *written = node;
     });
-    for level in 1..=shape.top_level {
+    for level in 1..=shape.top_level + 1 {
         let (above, below) = nodes.split_at_mut(shape.first_of(level - 1));
         let parents = &mut above[shape.first_of(level)..];
         parents.fill(Node::empty());

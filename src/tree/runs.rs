@@ -1,7 +1,7 @@
-//! The tree as the CPU reads it. `kernels/tree/runs.cuh` is the same on the GPU.
+//! The tree as the CPU reads it.
 
 use super::curve::{Curve, folded};
-use super::node::{FAN_OUT, FAN_OUT_BITS, MAX_LEVELS, NO_INDEX, Node, greater};
+use super::node::{FAN_OUT, FAN_OUT_BITS, MAX_LEVELS, NO_INDEX, Node, greater, lesser};
 use crate::cpu::{make_room, vectorized};
 use crate::points::Real;
 use crate::walk::cpu::{Query, Run, Runs};
@@ -10,6 +10,8 @@ use crate::walk::{Ball, Metric};
 pub struct HostTree<'a, T> {
     /// The nodes of each level.
     pub levels: [&'a [Node<T>]; MAX_LEVELS],
+    /// Its first box holds all the points.
+    pub whole: &'a Node<T>,
     pub top_level: usize,
     pub curve: Curve<'a>,
     /// The key of each leaf's first point.
@@ -65,8 +67,11 @@ impl<T: Real> HostTree<'_, T> {
 }
 
 impl<T: Real> Runs<T> for HostTree<'_, T> {
+    /// A query outside the cloud goes by the nearest place within it.
     fn bucket(&self, query: &Query<T>) -> u32 {
-        self.curve.key_of(query.point, query.item)
+        let Node { low, high, .. } = self.whole;
+        let within = |axis: usize| lesser(greater(query.point[axis], low[axis][0]), high[axis][0]);
+        self.curve.key_of([0, 1, 2].map(within), query.item)
     }
 
     fn list(&self, query: &Query<T>, runs: &mut Vec<Run>) {

@@ -18,7 +18,7 @@ BAD_FOR_BOTH = [
     ({"points": torch.zeros(4, 4)}, "points must have shape"),
     ({"points": torch.zeros(4, 0)}, "points must have shape"),
     ({"points": torch.zeros(4, 3).long()}, "points must be float16, .* got int64"),
-    *[({"radius": r}, "radius must be positive and finite") for r in (0, -1, math.nan, math.inf)],
+    *[({"radius": r}, "radius must be positive") for r in (0, -1, math.nan)],
     ({"metric": "l2"}, 'metric must be "L1", "L2" or "Linf", got "l2"'),
     (
         {"queries": torch.zeros(2, 2)},
@@ -42,6 +42,7 @@ BAD_FOR_BOTH = [
     ("search", "change", "message"),
     [
         *[(search, *case) for search in (radius_search, radius_knn) for case in BAD_FOR_BOTH],
+        (radius_search, {"radius": math.inf}, "radius must be positive and finite"),
         (radius_search, {"sort": "near"}, 'sort must be None, "index" or "distance", got "near"'),
         (
             radius_search,

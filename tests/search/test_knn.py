@@ -89,6 +89,19 @@ def test_large_clouds(device, name):
         assert_rows(knn(points, k, **options), points, math.inf, k, 20, **options)
 
 
+@pytest.mark.parametrize(
+    ("k", "dtype"),
+    [*((k, torch.float32) for k in (1, 7, 32, 50, 65)), (20, torch.float64)],
+    ids=str,
+)
+def test_many_queries_with_rows_of_each_length(device, k, dtype):
+    points = scene("half not finite", 17_000, device, dtype=dtype).round(decimals=1)
+    batch = (500 * torch.rand(17_000, device=device) ** 4).long()
+    for options in [{}, {"queries": points.flip(0) + 0.05, "query_batch": batch}]:
+        found = knn(points, k, batch=batch, index_dtype=torch.int64, **options)
+        assert_rows(found, points, math.inf, k, 60, batch=batch, **options)
+
+
 @pytest.mark.parametrize("name", ["uniform", "a third at the origin", "sorted", "half not finite"])
 @pytest.mark.parametrize("keep", ["nearest", "first"])
 def test_a_capped_search_is_the_same_from_any_source(device, name, keep):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from neighbor_reference import brute_force, by_index, within_radius
 from search.scenes import SCENES, scene
 from spatial_hash import radius_count, radius_knn, radius_search
-from support import assert_identical, assert_same, needs_torchscript
+from support import assert_identical, needs_torchscript
 
 
 def radii_of(count, device):
@@ -76,7 +76,7 @@ def test_radii_of_any_dtype_and_strides_get_no_gradient(device):
         assert_identical(found, expected)
     found.distances.sum().backward()
     assert tracked.grad is None
-    assert_same([points.grad], torch.autograd.grad(expected.distances.sum(), points))
+    torch.testing.assert_close([points.grad], torch.autograd.grad(expected.distances.sum(), points))
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1)])

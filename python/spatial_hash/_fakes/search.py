@@ -89,7 +89,7 @@ def _record_words(points: Tensor, batch: Tensor | None) -> int:
 def _point_tree_build(points: Tensor, batch: Tensor | None) -> Tensor:
     # As `Sections` in src/tree/mod.rs; a test holds the two together.
     count = points.shape[0]
-    nodes = sum(count // 32**level + 1 for level in range(2, 7))
+    nodes = sum(count // 32**level + 1 for level in range(2, 8))
     words = (
         nodes * (56 * _real(points).itemsize + 96) + (_record_words(points, batch) + 31) // 32 * 32
     )

@@ -16,8 +16,8 @@ shared_constants! {
     /// The bits of `OPTION` in a sink that keeps. The lowest orders by index.
     const OPTION_RAGGED: u32 = 2;
     const OPTION_INT64: u32 = 4;
-    /// A row has more places than a warp has lanes.
-    const OPTION_LONG_ROWS: u32 = 8;
+    /// The bits from here on are the sink's own.
+    const OWN_OPTIONS: u32 = 8;
 }
 
 kernel_struct! {
@@ -77,7 +77,7 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
         budget: Option<usize>,
     ) -> Result<()> {
         let sink = |rows| Keep { rows, budget: budget.unwrap_or(0) as u32 };
-        self.take_turn(keeping, budget.is_none(), sink, false)
+        self.take_turn(keeping, budget.is_none(), sink, (0, MANY_WARPS))
     }
 
     /// Walks with a sink that fills the open rows, and in the last turn all of them.
@@ -86,7 +86,7 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
         keeping: &mut Keeping,
         is_last: bool,
         sink: impl FnOnce(KeptRows) -> K,
-        has_long_form: bool,
+        (own_option, warps): (u32, usize),
     ) -> Result<()> {
         let word = (!is_last).then(|| empty(&[1], Kind::Int, self.points().device)).transpose()?;
         let is_any_open = DevicePtr::of_optional(word.as_ref());
@@ -106,10 +106,9 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             (keeping.order == Order::Index, 1),
             (keeping.splits.is_some(), OPTION_RAGGED),
             (keeping.rows.index.kind() == Kind::Int64, OPTION_INT64),
-            (has_long_form && keeping.k > 32, OPTION_LONG_ROWS),
         ];
         let option: u32 = options.iter().map(|&(is_set, bit)| u32::from(is_set) * bit).sum();
-        self.launch(sink(rows), option, MANY_WARPS)?;
+        self.launch(sink(rows), option + own_option * OWN_OPTIONS, warps)?;
         keeping.open = word.map_or(OpenRows::None, OpenRows::MarkedIf);
         Ok(())
     }

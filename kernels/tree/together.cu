@@ -1,0 +1,188 @@
+// The first neighbours of queries that lie close together. A warp takes them through the tree as a
+// packet, and each lane keeps its own row in registers.
+
+#include "tree/runs.cuh"
+#include "walk/kept_row.cuh"
+#include "walk/registers.cuh"
+#include "walk/visit.cuh"
+
+// The places of a row, of which the last are used.
+constexpr u32 PLACES = OPTION / OWN_OPTIONS;
+// Newcomers wait until some lane has this many, since one network costs less than inserting each.
+constexpr u32 BATCH = PLACES < 16 ? PLACES : 16;
+// The leaves on each side of a query's home that are read before any box.
+constexpr u32 AROUND_HOME = PLACES / FAN_OUT;
+
+DEVICE u32 by_promise(const Box& box) {
+  return BY_INDEX ? rank_of_index(box.lowest) : rank_of_measure(box.measure);
+}
+
+struct OwnRow {
+  const Views views;
+  const u32 length;
+  // Unused places hold zeros. By index, each entry is one more, so that none ties with them.
+  Neighbor kept[PLACES];
+  u32 held = 0, found = 0;
+
+  DEVICE OwnRow(const Launch& launch, const Query& query)
+      : views(launch.space, query.index),
+        length(query.exists ? row_length(launch.sink.rows, query.index) : 0) {
+#pragma unroll
+    for (u32 i = 0; i < PLACES; ++i) kept[i] = either(i + length < PLACES, {}, Neighbor::none());
+  }
+
+  // What does not precede it tells nothing more about the row.
+  DEVICE Neighbor bound() const {
+    return either(found < needed_for(length), Neighbor::none(), at(PLACES - 1));
+  }
+
+  DEVICE void take(Neighbor fresh) {
+    ++found, fresh.entry += BY_INDEX;
+    if (!precedes(views, fresh, kept[PLACES - 1])) return;
+    if (PLACES == 1) kept[0] = fresh;
+    else batch(held++, lane_id()) = fresh;
+  }
+
+  DEVICE void merge() {
+    Neighbor fresh[BATCH];
+#pragma unroll
+    for (u32 i = 0; i < BATCH; ++i) fresh[i] = either(i < held, batch(i, lane_id()), Neighbor::none());
+    held = 0;
+    sort_items(views, fresh);
+#pragma unroll
+    for (u32 i = 0; i < BATCH; ++i) {
+      Neighbor& old = kept[PLACES - 1 - i];
+      old = either(precedes(views, fresh[i], old), fresh[i], old);
+    }
+    merge_items(views, kept);
+  }
+
+  // Through shared memory, so that lanes write side by side.
+  DEVICE void write(const Launch& launch, const Query& query) const {
+#pragma unroll
+    for (u32 first = 0; first < PLACES; first += BATCH) {
+      __syncwarp();
+#pragma unroll
+      for (u32 i = 0; i < BATCH; ++i) batch(i, lane_id()) = at(first + i);
+      __syncwarp();
+#pragma unroll 1
+      for (u32 number = lane_id(); number < BATCH * WARP_SIZE; number += WARP_SIZE) {
+        const u32 owner = number / BATCH, index = of_lane(query.index, owner);
+        const i32 place = first + number % BATCH + of_lane(length, owner) - PLACES;
+        if (place < 0) continue;
+        Row(launch, index).report(launch.sink.rows, place, batch(number % BATCH, owner));
+      }
+    }
+  }
+
+ private:
+  DEVICE Neighbor at(u32 place) const {
+    return {kept[place].measure, kept[place].entry - (BY_INDEX && kept[place].exists())};
+  }
+
+  DEVICE static Neighbor& batch(u32 number, u32 lane) {
+    __shared__ Neighbor all[WALK_THREADS / WARP_SIZE][BATCH][WARP_SIZE + 1];
+    return all[threadIdx.x / WARP_SIZE][number][lane];
+  }
+};
+
+// The leaves that the packet reads: first those around its queries' homes, and then the tree's.
+class Leaves {
+ public:
+  DEVICE Leaves(const Launch& launch, const Query& query)
+      : query(query), packet(launch, query), last_leaf(launch.source.last_leaf) {
+    const u32 home = BY_INDEX ? NO_LEAF : home_leaf(launch, query);
+    if (home != NO_LEAF) near = {home - min(home, AROUND_HOME), min(home + AROUND_HOME, last_leaf) + 1};
+  }
+
+  DEVICE bool are_near() const { return unread != NO_LEAF; }
+
+  // NO_LEAF once after the near ones, and again after all.
+  DEVICE u32 next(const Views& views, Neighbor bound) {
+    if (are_near()) {
+      const u32 leaf = warp_least(unread < near.end ? max(unread, near.begin) : NO_LEAF);
+      unread = leaf == NO_LEAF ? NO_LEAF : leaf + 1;
+      return leaf;
+    }
+    const u32 own = BY_INDEX ? rank_of_index(bound.entry) : rank_of_measure(bound.measure);
+    const u32 highest_rank = warp_greatest(query.is_active ? own : 0u);
+    while (packet.next(highest_rank)) {
+      const Box box = packet.offered_to(query);
+      const bool wants = query.is_active && box.may_hold_neighbors &&
+                         precedes(views, {box.measure, box.lowest}, bound);
+      if (!__any_sync(FULL_WARP, wants)) continue;
+      const u32 leaf = packet.at.number_of(packet.child);
+      if (packet.at.level > 0) packet.enter();
+      else if (!__any_sync(FULL_WARP, near.begin <= leaf && leaf < near.end)) return leaf;
+    }
+    is_done = true;
+    return NO_LEAF;
+  }
+
+  bool is_done = false;
+
+ private:
+  const Query& query;
+  Packet<by_promise> packet;
+  const u32 last_leaf;
+  Run near = {0, 0};
+  u32 unread = 0;
+};
+
+// A bit for each point of the leaf that may precede the bound.
+DEVICE u32 promising(const Launch& launch, const Query& query, const Record* leaf, Neighbor bound) {
+  Real limit = limit_of(launch.walk, query, [] { return Real(0); });
+  if (!BY_INDEX) limit = min(limit, bound.measure);
+  u32 bits = 0;
+#pragma unroll
+  for (u32 i = 0; i < FAN_OUT; ++i) {
+    const Record record = leaf[i];
+    const bool is_early = !BY_INDEX || (u32)record.index < bound.entry;
+    if (measure(record.point, query.point) <= limit & is_early) bits |= 1u << i;
+  }
+  return query.is_active ? bits : 0;
+}
+
+constexpr u32 ROW_WORDS = PLACES * (REAL_BITS / 32 + 1);
+
+extern "C" __global__ void
+__launch_bounds__(WALK_THREADS, ROW_WORDS <= 8 ? 8 : ROW_WORDS <= 16 ? 6 : ROW_WORDS <= 32 ? 5 : ROW_WORDS <= 64 ? 3 : 2)
+    descend_together(Launch launch) {
+  const DeviceRecords& records = launch.walk.records;
+  const KeptRows& rows = launch.sink.rows;
+  if (is_shut(rows.gate)) return;
+  Task task(launch);
+  Query& query = task.query;
+  skip_unless_open(rows, query);
+  if (!__any_sync(FULL_WARP, query.exists)) return;
+  OwnRow row(launch, query);
+  query.is_active &= row.length > 0;
+
+  __shared__ Record staged[WALK_THREADS];
+  const Record* const leaf = staged + threadIdx.x - lane_id();
+  for (Leaves leaves(launch, query); !leaves.is_done;) {
+    const u32 number = leaves.next(row.views, row.bound()), first = number * FAN_OUT;
+    u32 bits = 0;
+    if (number != NO_LEAF) {
+      __syncwarp();
+      staged[threadIdx.x] = load_record(records, min(first + lane_id(), records.count));
+      __syncwarp();
+      bits = promising(launch, query, leaf, row.bound()) &
+             lowest_bits(records.count - min(first, records.count));
+    }
+    // One call of `merge`, which is most of the code.
+    do {
+      for (; bits && row.held < BATCH; bits &= bits - 1) {
+        const u32 i = __ffs(bits) - 1;
+        const Record record = leaf[i];
+        if (is_neighbor(launch, query, first + i, record, true)) {
+          row.take(Neighbor::of(row.views, query, record));
+        }
+      }
+      const bool is_due = number == NO_LEAF ? row.held > 0 : row.held == BATCH;
+      if (PLACES > 1 && __any_sync(FULL_WARP, is_due)) row.merge();
+    } while (__any_sync(FULL_WARP, bits));
+  }
+  row.write(launch, query);
+  if (query.exists) close_row(rows, query.index, row.found);
+}
