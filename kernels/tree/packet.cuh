@@ -5,8 +5,10 @@
 
 #include "tree/box.cuh"
 
-// `RANK(box)` orders the boxes of a node. Every lane calls each method together.
-template <u32 (*RANK)(const Box&)>
+enum class Offering { AS_STORED, LOWEST_FIRST, NEAREST_FIRST };
+
+// Every lane calls each method together.
+template <Offering OFFERING>
 class Packet {
  public:
   Cursor at;
@@ -26,39 +28,52 @@ class Packet {
       hull.last_item = warp_greatest(counts ? folded(query.item) : 0u);
     }
     if (RADII) widest.radius = greatest(query.radius), widest.limit = greatest(query.limit);
-    rank = __any_sync(FULL_WARP, counts) ? own_rank() : GONE;
   }
 
-  // Offers another box of at most this rank, or returns false for good.
+  // `neediest` is the query that has the most to gain. It leads where the hull is no guide, as when
+  // the curve jumps between the queries.
+  DEVICE void start(Point neediest = {}) { own = own_child(neediest); }
+
+  // Offers another box, or returns false for good. The rank is that of its measure, or of its
+  // lowest index.
   DEVICE bool next(u32 highest_rank) {
-    while ((child = least_lane(rank <= highest_rank, rank)) == NO_LANE) {
+    while ((child = least_lane(own.rank <= highest_rank, own.turn)) == NO_LANE) {
       if (at.level == tree.top_level) return false;
       at.up(tree);
-      rank = waiting();
+      own = waiting();
     }
-    if (lane_id() == child) rank = GONE;
+    if (lane_id() == child) own.rank = GONE;
     return true;
   }
 
   DEVICE Box offered_to(const Query& query) const { return {walk, query, at.node(tree), child}; }
 
   // The children of the box on offer come next.
-  DEVICE void enter() {
-    waiting() = rank;
+  DEVICE void enter(Point neediest = {}) {
+    waiting() = own;
     at.down(tree, child);
-    rank = own_rank();
+    start(neediest);
   }
 
  private:
   static constexpr u32 GONE = ~0u;
 
-  DEVICE u32 own_rank() const {
-    const Box box(walk, hull, widest, at.node(tree), lane_id());
-    return box.may_hold_neighbors ? RANK(box) : GONE;
+  struct alignas(8) Child {
+    u32 rank, turn;
+  };
+
+  DEVICE Child own_child(Point neediest) const {
+    const Node& node = at.node(tree);
+    const Box box(walk, hull, widest, node, lane_id());
+    if (!box.may_hold_neighbors) return {GONE, 0};
+    if (OFFERING == Offering::AS_STORED) return {0, 0};
+    if (OFFERING == Offering::LOWEST_FIRST) return {rank_of_index(box.lowest), rank_of_index(box.lowest)};
+    const Real apart = Box(walk, {neediest, neediest}, widest, node, lane_id()).measure;
+    return {rank_of_measure(box.measure), rank_of_measure(box.measure + apart / 16)};
   }
 
-  DEVICE u32& waiting() const {
-    __shared__ u32 all[MAX_LEVELS][WALK_THREADS];
+  DEVICE Child& waiting() const {
+    __shared__ Child all[MAX_LEVELS][WALK_THREADS];
     return all[at.level][threadIdx.x];
   }
 
@@ -66,6 +81,6 @@ class Packet {
   const Source& tree;
   Hull hull;
   Query widest;
-  // That of this lane's child of the node.
-  u32 rank;
+  // This lane's child of the node.
+  Child own;
 };

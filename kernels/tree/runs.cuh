@@ -6,13 +6,13 @@
 
 DEVICE u32 fault_of(const Source&) { return 0; }
 
-DEVICE u32 as_stored(const Box&) { return 0; }
-
 // The whole warp calls `next` together. It stops at each box that is a run for some lane.
 class Runs {
  public:
   DEVICE Runs(const Launch& launch, const Query& query)
-      : launch(launch), query(query), packet(launch, query) {}
+      : launch(launch), query(query), packet(launch, query) {
+    packet.start();
+  }
 
   DEVICE bool next(Run& run) {
     run = {0, 0};
@@ -45,7 +45,7 @@ class Runs {
 
   const Launch& launch;
   const Query& query;
-  Packet<as_stored> packet;
+  Packet<Offering::AS_STORED> packet;
   // The end of this lane's last run.
   u32 taken = 0;
 };

@@ -11,11 +11,7 @@ constexpr u32 PLACES = OPTION / OWN_OPTIONS;
 // Newcomers wait until some lane has this many, since one network costs less than inserting each.
 constexpr u32 BATCH = PLACES < 16 ? PLACES : 16;
 // The leaves on each side of a query's home that are read before any box.
-constexpr u32 AROUND_HOME = PLACES / FAN_OUT;
-
-DEVICE u32 by_promise(const Box& box) {
-  return BY_INDEX ? rank_of_index(box.lowest) : rank_of_measure(box.measure);
-}
+constexpr u32 AROUND_HOME = (PLACES + FAN_OUT / 2) / FAN_OUT;
 
 struct OwnRow {
   const Views views;
@@ -106,13 +102,17 @@ class Leaves {
     }
     const u32 own = BY_INDEX ? rank_of_index(bound.entry) : rank_of_measure(bound.measure);
     const u32 highest_rank = warp_greatest(query.is_active ? own : 0u);
+    const auto neediest = [&](bool wants) {
+      return BY_INDEX ? Point{} : of_lane(query.point, least_lane(wants, ~own >> 1));
+    };
+    if (!has_started) packet.start(neediest(query.is_active)), has_started = true;
     while (packet.next(highest_rank)) {
       const Box box = packet.offered_to(query);
       const bool wants = query.is_active && box.may_hold_neighbors &&
                          precedes(views, {box.measure, box.lowest}, bound);
       if (!__any_sync(FULL_WARP, wants)) continue;
       const u32 leaf = packet.at.number_of(packet.child);
-      if (packet.at.level > 0) packet.enter();
+      if (packet.at.level > 0) packet.enter(neediest(wants));
       else if (!__any_sync(FULL_WARP, near.begin <= leaf && leaf < near.end)) return leaf;
     }
     is_done = true;
@@ -123,10 +123,11 @@ class Leaves {
 
  private:
   const Query& query;
-  Packet<by_promise> packet;
+  Packet<BY_INDEX ? Offering::LOWEST_FIRST : Offering::NEAREST_FIRST> packet;
   const u32 last_leaf;
   Run near = {0, 0};
   u32 unread = 0;
+  bool has_started = false;
 };
 
 // A bit for each point of the leaf that may precede the bound.

@@ -124,21 +124,26 @@ fn scan_on_cpu<T: Coordinate>(
     is_last: bool,
 ) -> Result<()> {
     let (host, clouds) = (HostWalk::<T>::new(walk)?, walk.source().clouds);
-    host.take_turn(keeping, |query, finder, keys: &mut Vec<T::Key>, row| {
-        let [begin, end] = if is_finite(query.point) { clouds.run_of(query.index) } else { [0; 2] };
-        keys.clear();
-        for (piece, first) in (begin..end).step_by(SCAN_PIECE as usize).enumerate() {
-            if keys.len() >= row.needed() {
-                break;
-            } else if !is_last && piece > keys.len() {
-                return;
+    host.take_turn(keeping, |rows, finder| {
+        let mut keys = vec![];
+        'rows: for (query, row) in rows {
+            let [begin, end] =
+                if is_finite(query.point) { clouds.run_of(query.index) } else { [0; 2] };
+            keys.clear();
+            for (piece, first) in (begin..end).step_by(SCAN_PIECE as usize).enumerate() {
+                if keys.len() >= row.needed() {
+                    break;
+                } else if !is_last && piece > keys.len() {
+                    row.leave_open();
+                    continue 'rows;
+                }
+                let slots = finder.collect_in(&query, [first, end.min(first + SCAN_PIECE)]);
+                make_room(&mut keys, slots.len());
+                let neighbors = slots.iter().map(|&slot| host.neighbor(slot, &query));
+                keys.extend(neighbors.map(|(measure, index)| T::key(measure, index)));
             }
-            let slots = finder.collect_in(query, [first, end.min(first + SCAN_PIECE)]);
-            make_room(keys, slots.len());
-            let neighbors = slots.iter().map(|&slot| host.neighbor(slot, query));
-            keys.extend(neighbors.map(|(measure, index)| T::key(measure, index)));
+            let is_truncated = keys.len() > row.length();
+            row.write(&keys, is_truncated);
         }
-        let is_truncated = keys.len() > row.length();
-        row.write(keys, is_truncated);
     })
 }

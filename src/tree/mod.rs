@@ -5,9 +5,11 @@
 //! frame, and each leaf's first key. Its size follows the number of points alone, and building it
 //! never waits. No file holds it, so it may change between releases.
 
+mod best;
 mod curve;
 pub mod descend;
 mod node;
+mod packet;
 mod runs;
 
 use std::ops::Range;
@@ -116,7 +118,9 @@ impl<'a> Tree<'a> {
         let section = |range: &Range<usize>| &words[range.clone()];
         let nodes: &[Node<T>] = bytemuck::cast_slice(section(&self.sections.nodes));
         Ok(HostTree {
-            levels: std::array::from_fn(|level| &nodes[shape.first_of(level)..][..shape.nodes_of(level)]),
+            levels: std::array::from_fn(|level| {
+                &nodes[shape.first_of(level)..][..shape.nodes_of(level)]
+            }),
             whole: &nodes[0],
             top_level: shape.top_level,
             curve: Curve {

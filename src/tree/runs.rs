@@ -21,46 +21,81 @@ pub struct HostTree<'a, T> {
     pub has_point_radii: bool,
 }
 
-/// A bit for each child.
+/// A bit for each of 32 children, points or queries.
 #[inline(always)]
-pub fn children_where(holds: impl Fn(usize) -> bool) -> u32 {
-    (0..FAN_OUT).fold(0, |bits, child| bits | (1 << child) & u32::from(holds(child)).wrapping_neg())
+pub fn bits_where(holds: impl Fn(usize) -> bool) -> u32 {
+    (0..FAN_OUT).fold(0, |bits, it| bits | (1 << it) & u32::from(holds(it)).wrapping_neg())
 }
 
-#[inline(always)]
-fn measure_boxes<T: Real>(metric: Metric, node: &Node<T>, at: [T; 3], measures: &mut [T; FAN_OUT]) {
-    for (child, measure) in measures.iter_mut().enumerate() {
-        let gap = |axis: usize| {
-            let (below, above) =
-                (node.low[axis][child] - at[axis], at[axis] - node.high[axis][child]);
-            greater(greater(below, above), T::zero())
-        };
-        *measure = metric.of_offset([gap(0), gap(1), gap(2)]);
+/// The corners of 32 boxes.
+#[derive(Clone, Copy)]
+pub struct Boxes<'a, T>([&'a [[T; FAN_OUT]; 3]; 2]);
+
+impl<'a, T> Boxes<'a, T> {
+    pub fn of(node: &'a Node<T>) -> Self {
+        Self([&node.low, &node.high])
+    }
+
+    pub fn of_points(points: &'a [[T; FAN_OUT]; 3]) -> Self {
+        Self([points; 2])
     }
 }
 
+/// Each metric gets a loop of its own, with no branch.
+#[inline(always)]
+fn measure_each<T: Real>(metric: Metric, offset: impl Fn(usize, usize) -> T) -> [T; FAN_OUT] {
+    let mut measures = [T::zero(); FAN_OUT];
+    macro_rules! by {
+        ($metric:expr) => {
+            for (it, measure) in measures.iter_mut().enumerate() {
+                *measure = $metric.of_offset([offset(0, it), offset(1, it), offset(2, it)]);
+            }
+        };
+    }
+    match metric {
+        Metric::L1 => by!(Metric::L1),
+        Metric::L2 => by!(Metric::L2),
+        Metric::Linf => by!(Metric::Linf),
+    }
+    measures
+}
+
+#[inline(always)]
+pub fn measure_offsets<T: Real>(
+    metric: Metric,
+    points: &[[T; FAN_OUT]; 3],
+    from: [T; 3],
+) -> [T; FAN_OUT] {
+    measure_each(metric, |axis, it| points[axis][it] - from[axis])
+}
+
+/// The least measure between each box and another, with the same rounding as any of their pairs.
+#[inline(always)]
+pub fn measure_gaps<T: Real>(
+    metric: Metric,
+    boxes: Boxes<T>,
+    [low, high]: [[T; 3]; 2],
+) -> [T; FAN_OUT] {
+    let Boxes([lows, highs]) = boxes;
+    measure_each(metric, |axis, it| {
+        greater(greater(lows[axis][it] - high[axis], low[axis] - highs[axis][it]), T::zero())
+    })
+}
+
 impl<T: Real> HostTree<'_, T> {
-    /// The least measure of a point in each box of a node, and a bit for each that may hold a
-    /// neighbour.
+    /// A bit for each box of a node that may hold a neighbour.
     #[inline(always)]
-    pub fn test(&self, node: &Node<T>, query: &Query<T>, measures: &mut [T; FAN_OUT]) -> u32 {
-        // Each gets a loop of its own, with no branch.
-        match self.ball.metric {
-            Metric::L1 => measure_boxes(Metric::L1, node, query.point, measures),
-            Metric::L2 => measure_boxes(Metric::L2, node, query.point, measures),
-            Metric::Linf => measure_boxes(Metric::Linf, node, query.point, measures),
-        }
+    fn test(&self, node: &Node<T>, query: &Query<T>) -> u32 {
+        let measures = measure_gaps(self.ball.metric, Boxes::of(node), [query.point; 2]);
         let mut met =
-            children_where(|it| (measures[it] <= query.limit) & (node.lowest[it] != NO_INDEX));
+            bits_where(|it| (measures[it] <= query.limit) & (node.lowest[it] != NO_INDEX));
         if self.is_batched {
             let item = folded(query.item);
-            met &=
-                children_where(|it| (node.first_item[it] <= item) & (item <= node.last_item[it]));
+            met &= bits_where(|it| (node.first_item[it] <= item) & (item <= node.last_item[it]));
         }
         if self.has_point_radii {
-            met &= children_where(|it| {
-                measures[it] <= self.ball.limit_of(query.radius + node.radius[it])
-            });
+            met &=
+                bits_where(|it| measures[it] <= self.ball.limit_of(query.radius + node.radius[it]));
         }
         met
     }
@@ -79,10 +114,10 @@ impl<T: Real> Runs<T> for HostTree<'_, T> {
             #[inline(always)]
             || {
                 let (mut level, mut number) = (self.top_level, 0);
-                let (mut waiting, mut measures) = ([0; MAX_LEVELS], [T::zero(); FAN_OUT]);
+                let mut waiting = [0; MAX_LEVELS];
                 loop {
                     let node = self.levels[level].get(number);
-                    waiting[level] = node.map_or(0, |node| self.test(node, query, &mut measures));
+                    waiting[level] = node.map_or(0, |node| self.test(node, query));
                     if level == 0 {
                         list_leaves(number, std::mem::take(&mut waiting[0]), runs);
                     }

@@ -33,6 +33,7 @@ pub struct HostWalk<'a, T> {
     pub(super) has_views: bool,
     /// Whether some slots within the radius are not neighbours.
     must_filter: bool,
+    tests_each: bool,
     /// A view keeps this many of its neighbours, those with the lowest indices.
     pub(super) cap: usize,
     /// A view with more candidates is *crowded*, and stops at any `cap` of its neighbours.
@@ -61,10 +62,11 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
         let [query_radii, point_radii] = [walk.radii.of_queries, walk.radii.of_points]
             .map(|radii| radii.map_or(Ok(&[][..]), TensorExt::as_slice::<T>));
         let point_radii = point_radii?;
-        let tests_each = tests_each || !point_radii.is_empty();
+        let tests_each = tests_each || space.is_some() || !point_radii.is_empty();
         let mut host = Self {
             workers: Workers::new(false)?,
-            must_filter: space.is_some() || tests_each || !records.items.is_empty(),
+            must_filter: tests_each || !records.items.is_empty(),
+            tests_each,
             cap: usize::MAX,
             budget: usize::MAX,
             was_crowded: AtomicBool::new(false),
@@ -157,7 +159,9 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
     /// Ranges that cover the positions. They are short, because a few neighbouring queries may hold
     /// most of the work.
     pub(super) fn tasks(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<T> {
-        let (count, task) = (self.count, (self.count / (32 * self.workers.count())).clamp(1, 512));
+        let count = self.count;
+        // A power of two, so that it ends where a leaf of the tree does.
+        let task = 1 << (count / (32 * self.workers.count())).clamp(1, 512).ilog2();
         (0..count).step_by(task).map(move |first| first..count.min(first + task))
     }
 
@@ -198,6 +202,16 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
     #[inline(always)]
     fn test(&self, query: &Query<T>) -> Test<T> {
         Test { centre: query.point, limit: query.limit, metric: self.ball.metric }
+    }
+
+    /// Whether the test is more than the query's limit, its own slot and the batch.
+    pub fn tests_each(&self) -> bool {
+        self.tests_each
+    }
+
+    /// Whether a slot within the query's limit, and not its own, is a neighbour's.
+    pub fn accepts(&self, query: &Query<T>, slot: u32) -> bool {
+        self.filter(query, &mut [slot]) > 0
     }
 
     /// Moves the neighbours to the front, and returns their number.

@@ -19,108 +19,165 @@ pub fn keep<T: Coordinate>(
     budget: Option<usize>,
 ) -> Result<()> {
     let (walk, order) = (HostWalk::<T>::new(walk)?.with_budget(budget), keeping.order);
-    walk.take_turn(keeping, |query, finder, ranker: &mut Ranker<T>, row| {
-        if let Some(slots) = finder.collect_unless_crowded(query) {
+    walk.take_turn(keeping, |rows, finder| {
+        let mut ranker = Ranker::default();
+        for (query, row) in rows {
             let k = row.length();
-            row.write(ranker.first(&walk, (query, slots), k, order), slots.len() > k);
+            match finder.collect_unless_crowded(&query) {
+                Some(slots) => {
+                    row.write(ranker.first(&walk, (&query, slots), k, order), slots.len() > k)
+                }
+                None => row.leave_open(),
+            }
         }
     })
 }
 
-/// One query's row. It stays open unless it is written.
-pub struct RowWriter<'a, T> {
+/// The results, for threads that each write some rows.
+struct Shared<'a, T> {
     /// Two words for each int64.
-    index: &'a mut [u32],
-    distances: &'a mut [T],
-    count: &'a mut u32,
-    truncated: &'a mut [u8],
+    index: Scattered<'a, u32>,
+    distances: Scattered<'a, T>,
+    counts: Scattered<'a, u32>,
+    truncated: Scattered<'a, u8>,
+    splits: Option<&'a [usize]>,
+    k: usize,
     is_int64: bool,
     report: Report,
+    are_all_open: bool,
+    is_any_open: AtomicBool,
+}
+
+impl<T> Shared<'_, T> {
+    /// A query's ranges of `index`, of `distances`, and of `truncated`.
+    #[inline(always)]
+    fn ranges(&self, query: usize) -> [Range<usize>; 3] {
+        let (row, wide) = (query * self.k..(query + 1) * self.k, u8::from(self.is_int64));
+        match self.splits {
+            Some(splits) => [splits[query] << wide..splits[query + 1] << wide, 0..0, 0..0],
+            None => [row.start << wide..row.end << wide, row, query..query + 1],
+        }
+    }
+}
+
+/// One query's row, which is either written or left open.
+#[must_use]
+pub struct RowWriter<'a, T> {
+    shared: &'a Shared<'a, T>,
+    query: usize,
 }
 
 impl<T: Coordinate> RowWriter<'_, T> {
+    #[inline(always)]
     pub fn length(&self) -> usize {
-        self.index.len() >> u8::from(self.is_int64)
+        self.shared.ranges(self.query)[0].len() >> u8::from(self.shared.is_int64)
     }
 
     /// The neighbours that tell all about the row: those it keeps, and one if it can be truncated.
+    #[inline(always)]
     pub fn needed(&self) -> usize {
-        self.length() + self.truncated.len()
+        self.length() + usize::from(self.shared.splits.is_none())
+    }
+
+    #[inline(always)]
+    fn count(&mut self) -> &mut u32 {
+        // SAFETY: each query has one writer, and an index of its own.
+        unsafe { &mut self.shared.counts.row(self.query..self.query + 1)[0] }
+    }
+
+    pub fn leave_open(mut self) {
+        *self.count() = OPEN_ROW;
+        if !self.shared.is_any_open.load(Relaxed) {
+            self.shared.is_any_open.store(true, Relaxed);
+        }
     }
 
     /// `keys` are in the row's order, and those beyond its length are dropped.
     #[inline(always)]
-    pub fn write(self, keys: &[T::Key], is_truncated: bool) {
-        let kept = keys.len().min(self.length());
-        if self.is_int64 {
-            let index: &mut [u64] = bytemuck::cast_slice_mut(self.index);
-            write_keys(keys, self.report, index, self.distances);
+    pub fn write(mut self, keys: &[T::Key], is_truncated: bool) {
+        let (shared, kept) = (self.shared, keys.len().min(self.length()));
+        let [index, distances, truncated] = shared.ranges(self.query);
+        // SAFETY: as in `count`.
+        let (index, distances, truncated) = unsafe {
+            (
+                shared.index.row(index),
+                shared.distances.row(distances),
+                shared.truncated.row(truncated),
+            )
+        };
+        if shared.is_int64 {
+            write_keys::<T, u64>(keys, shared.report, bytemuck::cast_slice_mut(index), distances);
         } else {
-            write_keys(keys, self.report, self.index, self.distances);
+            write_keys(keys, shared.report, index, distances);
         }
-        self.index[kept << u8::from(self.is_int64)..].fill(u32::MAX);
-        self.distances.iter_mut().skip(kept).for_each(|it| *it = T::infinity());
-        self.truncated.fill(is_truncated.into());
-        *self.count = kept as u32;
+        if kept < self.length() {
+            index[kept << u8::from(shared.is_int64)..].fill(u32::MAX);
+            distances.iter_mut().skip(kept).for_each(|it| *it = T::infinity());
+        }
+        if let [flag] = truncated {
+            *flag = is_truncated.into();
+        }
+        *self.count() = kept as u32;
+    }
+}
+
+/// The queries of one task whose rows are open, and not empty.
+pub struct Rows<'a, T: Coordinate> {
+    walk: &'a HostWalk<'a, T>,
+    shared: &'a Shared<'a, T>,
+    positions: Range<usize>,
+}
+
+impl<'a, T: Coordinate> Iterator for Rows<'a, T> {
+    type Item = (Query<T>, RowWriter<'a, T>);
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        let (walk, shared) = (self.walk, self.shared);
+        loop {
+            let position = self.positions.next()?;
+            let upcoming = walk.index_at(position + AHEAD);
+            shared.counts.prefetch_row(upcoming..upcoming + 1);
+            let mut row = RowWriter { shared, query: walk.index_at(position) };
+            if !shared.are_all_open && *row.count() != OPEN_ROW {
+                continue;
+            }
+            let [index, distances, truncated] = shared.ranges(upcoming);
+            shared.index.prefetch_row(index);
+            shared.distances.prefetch_row(distances);
+            shared.truncated.prefetch_row(truncated);
+            if row.length() > 0 {
+                return Some((walk.query_at(position), row));
+            }
+            row.write(&[], false);
+        }
     }
 }
 
 impl<T: Coordinate> HostWalk<'_, T> {
-    /// Gives `sink` each query whose row is open.
-    pub fn take_turn<Scratch: Default>(
+    pub fn take_turn(
         &self,
         keeping: &mut Keeping,
-        sink: impl Fn(&Query<T>, &mut Finder<T>, &mut Scratch, RowWriter<T>) + Sync,
+        sink: impl Fn(Rows<T>, &mut Finder<T>) + Sync,
     ) -> Result<()> {
-        let Keeping { rows, k, report, splits, open, .. } = keeping;
-        let (is_int64, are_all_open) =
-            (rows.index.kind() == Kind::Int64, matches!(open, OpenRows::All));
-        let splits: Option<&[usize]> = splits.as_ref().map(TensorExt::as_slice).transpose()?;
-        let (index, distances) =
-            (Scattered::<u32>::new(&mut rows.index)?, Scattered::<T>::new(&mut rows.distances)?);
-        let (counts, truncated) =
-            (Scattered::<u32>::new(&mut rows.counts)?, Scattered::<u8>::new(&mut rows.truncated)?);
-        let row_of = |query: usize| match splits {
-            Some(splits) => splits[query]..splits[query + 1],
-            None => query * *k..(query + 1) * *k,
+        let rows = &mut keeping.rows;
+        let shared = Shared {
+            is_int64: rows.index.kind() == Kind::Int64,
+            index: Scattered::new(&mut rows.index)?,
+            distances: Scattered::new(&mut rows.distances)?,
+            counts: Scattered::new(&mut rows.counts)?,
+            truncated: Scattered::new(&mut rows.truncated)?,
+            splits: keeping.splits.as_ref().map(TensorExt::as_slice).transpose()?,
+            k: keeping.k,
+            report: keeping.report,
+            are_all_open: matches!(keeping.open, OpenRows::All),
+            is_any_open: AtomicBool::new(false),
         };
-        let words =
-            |row: Range<usize>| row.start << u8::from(is_int64)..row.end << u8::from(is_int64);
-        let unless_ragged = |range: Range<usize>| if splits.is_some() { 0..0 } else { range };
-
-        let is_any_open = AtomicBool::new(false);
-        self.for_each(|query, finder, scratch| {
-            let (row, own) = (row_of(query.index), query.index..query.index + 1);
-            // SAFETY: each query is visited once and has an index of its own.
-            let (count, index_row, distance_row, truncated) = unsafe {
-                (
-                    &mut counts.row(own.clone())[0],
-                    index.row(words(row.clone())),
-                    distances.row(unless_ragged(row)),
-                    truncated.row(unless_ragged(own)),
-                )
-            };
-            if !are_all_open && *count != OPEN_ROW {
-                return;
-            }
-            let upcoming = row_of(self.index_at(query.position + AHEAD));
-            index.prefetch(words(upcoming.clone()));
-            distances.prefetch(upcoming);
-
-            // A ragged row may be empty.
-            let mut kept = if index_row.is_empty() { 0 } else { OPEN_ROW };
-            if kept == OPEN_ROW {
-                let (index, distances, count) = (index_row, distance_row, &mut kept);
-                let row =
-                    RowWriter { index, distances, count, truncated, is_int64, report: *report };
-                sink(query, finder, scratch, row);
-            }
-            *count = kept;
-            if kept == OPEN_ROW && !is_any_open.load(Relaxed) {
-                is_any_open.store(true, Relaxed);
-            }
+        self.workers.for_each(self.tasks(), |positions| {
+            sink(Rows { walk: self, shared: &shared, positions }, &mut self.finder(&[]));
         });
-        *open = if is_any_open.into_inner() { OpenRows::Marked } else { OpenRows::None };
+        keeping.open =
+            if shared.is_any_open.into_inner() { OpenRows::Marked } else { OpenRows::None };
         Ok(())
     }
 }

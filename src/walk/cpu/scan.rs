@@ -14,9 +14,6 @@ pub trait Coordinate: Real {
     type Key: Ord + Copy;
     fn key(measure: Self, index: u32) -> Self::Key;
     fn of_key(key: Self::Key) -> (Self, u32);
-    /// The same for keys that order by index.
-    fn key_by_index(measure: Self, index: u32) -> Self::Key;
-    fn of_key_by_index(key: Self::Key) -> (Self, u32);
 
     /// A bit for each record whose measure is at most `limit`.
     ///
@@ -40,16 +37,6 @@ macro_rules! coordinate {
             #[inline(always)]
             fn of_key(key: $key) -> (Self, u32) {
                 (Self::from_bits((key >> 32) as _), key as u32)
-            }
-
-            #[inline(always)]
-            fn key_by_index(measure: Self, index: u32) -> $key {
-                Self::key(measure, index).rotate_right(32)
-            }
-
-            #[inline(always)]
-            fn of_key_by_index(key: $key) -> (Self, u32) {
-                Self::of_key(key.rotate_left(32))
             }
 
             #[cfg(target_arch = "x86_64")]
