@@ -35,7 +35,9 @@ WALK_KERNEL(8) scan_in_order(Launch launch) {
       row.set(i, Neighbor::none());
     }
     if (lane_id() != owner) continue;
-    if (gives_up) leave_open(rows, own);
-    else close_row(rows, own.index, found);
+    if (gives_up)
+      leave_open(rows, own);
+    else
+      close_row(rows, own.index, found);
   }
 }

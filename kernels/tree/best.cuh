@@ -97,8 +97,10 @@ struct BestInRow {
   }
 
   DEVICE void merge() {
-    if (held <= BATCH / 4) merge<BATCH / 4 / WARP_SIZE>(row, length, kept, held);
-    else merge<BATCH / WARP_SIZE>(row, length, kept, held);
+    if (held <= BATCH / 4)
+      merge<BATCH / 4 / WARP_SIZE>(row, length, kept, held);
+    else
+      merge<BATCH / WARP_SIZE>(row, length, kept, held);
     kept = min(kept + held, length), held = 0;
     if (kept == length) worst = row.get(length - 1);
   }

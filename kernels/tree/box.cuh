@@ -16,7 +16,8 @@ DEVICE u32 bucket_of_query(const Source& tree, const Query& query) {
   const auto within = [&](u32 axis, Real at) {
     return min(max(at, whole.low[axis][0]), whole.high[axis][0]);
   };
-  const Point nearest = {within(0, query.point.x), within(1, query.point.y), within(2, query.point.z)};
+  const Point nearest = {within(0, query.point.x), within(1, query.point.y),
+                         within(2, query.point.z)};
   return key_of(tree, query.is_active ? nearest : query.point, query.item);
 }
 
@@ -67,8 +68,8 @@ struct Box {
     measure = ::measure(gap(0, hull.low.x, hull.high.x), gap(1, hull.low.y, hull.high.y),
                         gap(2, hull.low.z, hull.high.z));
     lowest = __ldg(node.lowest + child);
-    may_hold_neighbors = measure <= limit_of(walk, widest, [&] { return node.radius[child]; }) &
-                         lowest != NO_INDEX;
+    may_hold_neighbors =
+        measure <= limit_of(walk, widest, [&] { return node.radius[child]; }) & lowest != NO_INDEX;
     if (BATCHED) {
       may_hold_neighbors &= __ldg(node.first_item + child) <= hull.last_item &
                             hull.first_item <= __ldg(node.last_item + child);

@@ -48,7 +48,8 @@ KERNEL(SPLITTERS) fit_curve(TreeKeys keys) {
 
   places[own] = 0;
   if (finite && own > 0) {
-    places[own] = place_of(frame, HILBERT_TURNS, point, load_item(cloud, sampled(own, cloud.count)));
+    places[own] =
+        place_of(frame, HILBERT_TURNS, point, load_item(cloud, sampled(own, cloud.count)));
   }
   sort_network<SPLITTERS>(SPLITTERS, [&](u32 low, u32 high) {
     const u128 a = places[low], b = places[high];

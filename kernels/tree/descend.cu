@@ -22,7 +22,8 @@ DEVICE u32 descend(const Launch& launch, const Query& query, u32 home, Best& bes
   const auto own_box = [&] {
     const Box box(walk, query, at.node(tree), lane_id());
     const bool is_home = at.level == 0 && at.number_of(lane_id()) == home;
-    return box.may_hold_neighbors && !is_home ? Neighbor{box.measure, box.lowest} : Neighbor::none();
+    return box.may_hold_neighbors && !is_home ? Neighbor{box.measure, box.lowest}
+                                              : Neighbor::none();
   };
 
   Neighbor box = own_box();
@@ -66,8 +67,7 @@ WALK_KERNEL_OF((LONG_ROWS ? 6 : 10), 4) descend_tree(Launch launch) {
     const u32 owner = __ffs(lanes) - 1;
     const Query query = of_lane(own, owner);
     const Row row(launch, query.index);
-    Pick<LONG_ROWS, BestInRow, BestInLanes>::Type best = {
-        row, row_length(rows, query.index)};
+    Pick<LONG_ROWS, BestInRow, BestInLanes>::Type best = {row, row_length(rows, query.index)};
     if (active >> owner & 1 && best.length > 0) {
       const u32 found = descend(launch, query, of_lane(home, owner), best);
       if (lane_id() == owner) own_found = found;

@@ -67,7 +67,8 @@ class Packet {
     const Box box(walk, hull, widest, node, lane_id());
     if (!box.may_hold_neighbors) return {GONE, 0};
     if (OFFERING == Offering::AS_STORED) return {0, 0};
-    if (OFFERING == Offering::LOWEST_FIRST) return {rank_of_index(box.lowest), rank_of_index(box.lowest)};
+    if (OFFERING == Offering::LOWEST_FIRST)
+      return {rank_of_index(box.lowest), rank_of_index(box.lowest)};
     const Real apart = Box(walk, {neediest, neediest}, widest, node, lane_id()).measure;
     return {rank_of_measure(box.measure), rank_of_measure(box.measure + apart / 16)};
   }

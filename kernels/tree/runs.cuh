@@ -30,7 +30,8 @@ class Runs {
   }
 
  private:
-  // Whether the boxes within the one on offer are not worth testing. A wrong answer only costs time.
+  // Whether the boxes within the one on offer are not worth testing. A wrong answer only costs
+  // time.
   DEVICE bool is_inside() const {
     const Node& node = packet.at.node(launch.source);
     const u32 child = packet.child;

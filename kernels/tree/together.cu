@@ -35,14 +35,17 @@ struct OwnRow {
   DEVICE void take(Neighbor fresh) {
     ++found, fresh.entry += BY_INDEX;
     if (!precedes(views, fresh, kept[PLACES - 1])) return;
-    if (PLACES == 1) kept[0] = fresh;
-    else batch(held++, lane_id()) = fresh;
+    if (PLACES == 1)
+      kept[0] = fresh;
+    else
+      batch(held++, lane_id()) = fresh;
   }
 
   DEVICE void merge() {
     Neighbor fresh[BATCH];
 #pragma unroll
-    for (u32 i = 0; i < BATCH; ++i) fresh[i] = either(i < held, batch(i, lane_id()), Neighbor::none());
+    for (u32 i = 0; i < BATCH; ++i)
+      fresh[i] = either(i < held, batch(i, lane_id()), Neighbor::none());
     held = 0;
     sort_items(views, fresh);
 #pragma unroll
@@ -88,7 +91,8 @@ class Leaves {
   DEVICE Leaves(const Launch& launch, const Query& query)
       : query(query), packet(launch, query), last_leaf(launch.source.last_leaf) {
     const u32 home = BY_INDEX ? NO_LEAF : home_leaf(launch, query);
-    if (home != NO_LEAF) near = {home - min(home, AROUND_HOME), min(home + AROUND_HOME, last_leaf) + 1};
+    if (home != NO_LEAF)
+      near = {home - min(home, AROUND_HOME), min(home + AROUND_HOME, last_leaf) + 1};
   }
 
   DEVICE bool are_near() const { return unread != NO_LEAF; }
@@ -112,8 +116,10 @@ class Leaves {
                          precedes(views, {box.measure, box.lowest}, bound);
       if (!__any_sync(FULL_WARP, wants)) continue;
       const u32 leaf = packet.at.number_of(packet.child);
-      if (packet.at.level > 0) packet.enter(neediest(wants));
-      else if (!__any_sync(FULL_WARP, near.begin <= leaf && leaf < near.end)) return leaf;
+      if (packet.at.level > 0)
+        packet.enter(neediest(wants));
+      else if (!__any_sync(FULL_WARP, near.begin <= leaf && leaf < near.end))
+        return leaf;
     }
     is_done = true;
     return NO_LEAF;
@@ -146,8 +152,11 @@ DEVICE u32 promising(const Launch& launch, const Query& query, const Record* lea
 
 constexpr u32 ROW_WORDS = PLACES * (REAL_BITS / 32 + 1);
 
-extern "C" __global__ void
-__launch_bounds__(WALK_THREADS, ROW_WORDS <= 8 ? 8 : ROW_WORDS <= 16 ? 6 : ROW_WORDS <= 32 ? 5 : ROW_WORDS <= 64 ? 3 : 2)
+extern "C" __global__ void __launch_bounds__(WALK_THREADS, ROW_WORDS <= 8    ? 8
+                                                           : ROW_WORDS <= 16 ? 6
+                                                           : ROW_WORDS <= 32 ? 5
+                                                           : ROW_WORDS <= 64 ? 3
+                                                                             : 2)
     descend_together(Launch launch) {
   const DeviceRecords& records = launch.walk.records;
   const KeptRows& rows = launch.sink.rows;

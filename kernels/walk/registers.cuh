@@ -36,14 +36,16 @@ DEVICE void sort_items(const Views& views, Neighbor (&own)[ITEMS]) {
       const bool is_low = bool(i & STRIDE) == (STRIDE < HALF);
       if (is_low && (i ^ (i + STRIDE)) < 2 * HALF) put_in_order(views, own[i], own[i + STRIDE]);
     }
-    sort_items<ITEMS, STRIDE == 1 ? 2 * HALF : HALF, STRIDE == 1 ? 2 * HALF : STRIDE / 2>(views, own);
+    sort_items<ITEMS, STRIDE == 1 ? 2 * HALF : HALF, STRIDE == 1 ? 2 * HALF : STRIDE / 2>(views,
+                                                                                          own);
   }
 }
 
 // Sorts groups of `2 * half` lanes that rise and then fall or, with `starts_mirrored`, whose halves
 // each rise. A lane's items follow each other.
 template <u32 ITEMS>
-DEVICE void merge_lanes(const Views& views, Neighbor (&own)[ITEMS], u32 half, bool starts_mirrored) {
+DEVICE void merge_lanes(const Views& views, Neighbor (&own)[ITEMS], u32 half,
+                        bool starts_mirrored) {
 #pragma unroll
   for (u32 stride = half; stride > 0; stride /= 2) {
     const bool mirrors = starts_mirrored && stride == half;
@@ -57,7 +59,8 @@ DEVICE void merge_lanes(const Views& views, Neighbor (&own)[ITEMS], u32 half, bo
     }
 #pragma unroll
     for (u32 i = 0; i < ITEMS; ++i) {
-      own[i] = either(precedes(views, others[i], own[i]) == !(lane_id() & stride), others[i], own[i]);
+      own[i] =
+          either(precedes(views, others[i], own[i]) == !(lane_id() & stride), others[i], own[i]);
     }
   }
   merge_items(views, own);

@@ -41,7 +41,7 @@ impl<T: Coordinate> Best<T> {
     pub fn reset(&mut self, length: usize, needed: usize) {
         let is_short = size_of::<T>() == 4 && length <= SHORT_ROW;
         self.vectors = if is_short { length.div_ceil(LANES).next_power_of_two() } else { 0 };
-        self.short = [[f64::INFINITY; LANES]; _];
+        self.short[..self.vectors].fill([f64::INFINITY; LANES]);
         self.others.clear();
         (self.length, self.needed, self.found, self.worst) = (length, needed, 0, None);
     }

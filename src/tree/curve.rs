@@ -8,8 +8,11 @@
 //! *splitters*, cut the curve into intervals that hold about equal shares. A *key* is a point's
 //! interval, above its position in it.
 
+use std::array::from_fn;
+
 use bytemuck::{Pod, Zeroable};
 
+use crate::cpu::vectorized;
 use crate::cuda::{Declarations, kernel_struct, shared_constants};
 use crate::points::{HostCloud, Real, is_finite};
 
@@ -106,8 +109,8 @@ impl Frame {
     }
 
     #[inline(always)]
-    fn place_of<T: Real>(&self, [x, y, z]: [T; 3], item: i64) -> u128 {
-        let steps = [(x, self.x), (y, self.y), (z, self.z)].map(|(at, anchor)| {
+    fn steps_of<T: Real>(&self, [x, y, z]: [T; 3]) -> [u32; 3] {
+        let step = |at: T, anchor: f64| {
             let offset = (at.widened() - anchor) * self.scale;
             let (size, linear) = (offset.abs(), u64::from(LINEAR_STEPS));
             let beyond = size.to_bits().wrapping_sub(1f64.to_bits()) >> 32;
@@ -117,20 +120,39 @@ impl Frame {
                 (linear + beyond.min(linear / 2)) as u32
             };
             if offset < 0.0 { ANCHOR_STEP - steps } else { ANCHOR_STEP + steps }
-        });
-        u128::from(folded(item)) << (3 * AXIS_BITS) | hilbert(steps)
+        };
+        [step(x, self.x), step(y, self.y), step(z, self.z)]
+    }
+
+    #[inline(always)]
+    fn places_of<T: Real, const N: usize>(&self, points: &[([T; 3], i64); N]) -> [u128; N] {
+        let mut steps = [[0; N]; 3];
+        for (i, &(point, _)) in points.iter().enumerate() {
+            [steps[0][i], steps[1][i], steps[2][i]] = self.steps_of(point);
+        }
+        let mut places = hilbert(steps);
+        for (place, &(_, item)) in places.iter_mut().zip(points) {
+            *place |= u128::from(folded(item)) << (3 * AXIS_BITS);
+        }
+        places
     }
 }
 
+/// Several at once, since each lookup waits for the one before.
 #[inline(always)]
-fn hilbert([x, y, z]: [u32; 3]) -> u128 {
-    let (mut place, mut turn) = (0, 0);
-    for shift in (0..AXIS_BITS / 2).rev().map(|level| 2 * level) {
-        let cell = (x >> shift & 3) << 4 | (y >> shift & 3) << 2 | z >> shift & 3;
-        turn = u32::from(TURNS[(turn & !63 | cell) as usize]);
-        place = place << 6 | u128::from(turn & 63);
+fn hilbert<const N: usize>([x, y, z]: [[u32; N]; 3]) -> [u128; N] {
+    let (mut words, mut turns, mut shift) = ([[0u32; N]; 3], [0; N], AXIS_BITS);
+    for word in &mut words {
+        for _ in 0..AXIS_BITS / 6 {
+            shift -= 2;
+            for i in 0..N {
+                let cell = (x[i] >> shift & 3) << 4 | (y[i] >> shift & 3) << 2 | z[i] >> shift & 3;
+                turns[i] = TURNS[((turns[i] & !63 | cell) as usize).min(TURN_COUNT - 1)].into();
+                word[i] = word[i] << 6 | turns[i] & 63;
+            }
+        }
     }
-    place
+    from_fn(|i| words.iter().fold(0, |place, word| place << AXIS_BITS | u128::from(word[i])))
 }
 
 pub struct Curve<'a> {
@@ -151,7 +173,7 @@ pub fn fit<T: Real>(cloud: HostCloud<T>, count: usize) -> (Frame, [u128; SPLITTE
     let (frame, mut splitters) = (Frame::fit(&samples), [0; SPLITTERS]);
     for (number, (splitter, &point)) in splitters.iter_mut().zip(&samples).enumerate().skip(1) {
         if is_finite(point) {
-            *splitter = frame.place_of(point, cloud.item(sampled(number, count)));
+            [*splitter] = frame.places_of(&[(point, cloud.item(sampled(number, count)))]);
         }
     }
     splitters.sort_unstable();
@@ -159,14 +181,30 @@ pub fn fit<T: Real>(cloud: HostCloud<T>, count: usize) -> (Frame, [u128; SPLITTE
 }
 
 impl Curve<'_> {
-    /// Points that are not finite have the last key to themselves.
+    /// Of points with their items. Those that are not finite have the last key to themselves.
+    pub fn keys_of<T: Real, const N: usize>(&self, points: &[([T; 3], i64); N]) -> [u32; N] {
+        vectorized(
+            #[inline(always)]
+            || {
+                let (places, mut keys) = (self.frame.places_of(points), [0; N]);
+                for bit in (0..SPLITTER_BITS).rev() {
+                    for (interval, &place) in keys.iter_mut().zip(&places) {
+                        let splitter = self.splitters[(*interval | 1 << bit) as usize % SPLITTERS];
+                        *interval |= u32::from(splitter <= place) << bit;
+                    }
+                }
+                for (i, key) in keys.iter_mut().enumerate() {
+                    let (own, last) =
+                        (self.key_in(*key as usize, places[i]), u32::MAX >> (32 - self.key_bits));
+                    *key = if is_finite(points[i].0) { own } else { last };
+                }
+                keys
+            },
+        )
+    }
+
     #[inline(always)]
-    pub fn key_of<T: Real>(&self, point: [T; 3], item: i64) -> u32 {
-        if !is_finite(point) {
-            return u32::MAX >> (32 - self.key_bits);
-        }
-        let place = self.frame.place_of(point, item);
-        let interval = self.splitters[1..].partition_point(|&splitter| splitter <= place);
+    fn key_in(&self, interval: usize, place: u128) -> u32 {
         let low = self.splitters[interval];
         let item_end = ((low >> (3 * AXIS_BITS)) + 1) << (3 * AXIS_BITS);
         // The splitters may be damaged.
@@ -184,6 +222,7 @@ mod tests {
 
     #[test]
     fn the_curve_moves_one_step_at_a_time() {
+        let hilbert = |cell: [u32; 3]| hilbert(cell.map(|step| [step]))[0];
         let mut cells: Vec<_> = (0..1 << 15).map(|n| [n >> 10, n >> 5 & 31, n & 31]).collect();
         cells.sort_by_key(|&cell| hilbert(cell));
         for (place, pair) in cells.windows(2).enumerate() {
@@ -199,7 +238,8 @@ mod tests {
         for far in [0.0, 1e9, -1e30] {
             let mixed = |n: usize| if sampled(n, 3) > 0 { [far; 3] } else { point(n) };
             let frame = Frame::fit(&(0..=SPLITTERS).map(mixed).collect::<Vec<_>>());
-            let mut places: Vec<_> = (0..10_000).map(|n| frame.place_of(point(n), 0)).collect();
+            let mut places: Vec<_> =
+                (0..10_000).map(|n| frame.places_of(&[(point(n), 0)])).collect();
             places.sort_unstable();
             places.dedup();
             assert_eq!(places.len(), 10_000);

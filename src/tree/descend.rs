@@ -78,7 +78,9 @@ fn descend_on_cpu<T: Coordinate>(
         let (mut packet, mut writers) =
             (Packet::new(&host, &tree, order), Vec::with_capacity(width));
         loop {
-            for (query, row) in rows.by_ref().take(width) {
+            while writers.len() < width
+                && let Some((query, row)) = rows.next()
+            {
                 packet.add(query, row.length(), row.needed());
                 writers.push(row);
             }

@@ -192,9 +192,9 @@ fn build_on_cpu<T: Real>(
     let (frame, splitters) = curve::fit(cloud, points.count);
     let curve = Curve { frame, splitters: &splitters, key_bits };
     let keys = bucket_sort::cpu::keys(&workers, points.count, &|indices, keys| {
-        for (index, key) in indices.zip(keys) {
-            *key = curve.key_of(cloud.point(index), cloud.item(index));
-        }
+        cpu::write_buckets(indices, keys, |indices| {
+            curve.keys_of(&indices.map(|it| (cloud.point(it), cloud.item(it))))
+        });
     })?;
     let keys: &[u32] = keys.as_slice()?;
     bucket_sort::cpu::sort_wide(&workers, keys, key_bits, ids.as_mut_slice()?)?;

@@ -8,7 +8,7 @@ use std::array::from_fn;
 use super::best::{Best, bits_of};
 use super::curve::folded;
 use super::node::{FAN_OUT, MAX_LEVELS, NO_INDEX, Node, greater, lesser};
-use super::runs::{Boxes, HostTree, bits_where, measure_gaps, measure_offsets};
+use super::runs::{Boxes, HostTree, bits_where, least_of, measure_gaps, measure_offsets};
 use crate::cpu::vectorized;
 use crate::points::{Real, is_finite};
 use crate::walk::Order;
@@ -124,19 +124,23 @@ impl<'a, T: Coordinate> Packet<'a, T> {
                 self.read_leaf(leaf, lanes);
             }
             let needs = self.needs();
-            let highest = needs.iter().fold(0, |highest, &need| need.max(highest));
+            let highest = !least_of(|it| !needs[it]);
             leaf = loop {
                 // Only a damaged tree lacks the node.
                 let Some(node) = tree.levels[level].get(number) else { return };
                 let own = &mut waiting[level];
                 if entering != 0 {
-                    let neediest =
-                        bits_of(std::mem::take(&mut entering)).max_by_key(|&it| needs[it]);
-                    self.test_children(node, &hull, neediest.unwrap_or(0), own);
+                    let lanes = std::mem::take(&mut entering);
+                    let neediest = least_of(|it| {
+                        !needs[it] & !(FAN_OUT as u32 - 1)
+                            | it as u32
+                            | u32::from(lanes & 1 << it == 0).wrapping_neg()
+                    });
+                    self.test_children(node, &hull, neediest as usize % FAN_OUT, own);
                 }
                 let turn_of =
                     |it: usize| own.turns[it] | u32::from(own.ranks[it] > highest).wrapping_neg();
-                let turn = (0..FAN_OUT).map(turn_of).fold(GONE, u32::min);
+                let turn = least_of(turn_of);
                 if turn == GONE && level == tree.top_level {
                     return;
                 } else if turn == GONE {
@@ -283,12 +287,9 @@ fn enough_for<T: Real>(length: usize, measures: &Wide<T>) -> T {
         least.into_iter().fold(T::zero(), greater)
     }
     match length {
-        // A measure's bits are in its own order, with NaN last.
-        1 => lesser(
-            T::infinity(),
-            T::with_bits(measures.iter().map(|it| it.bits()).fold(u64::MAX, u64::min)),
-        ),
-        2..=4 => of_groups::<T, 4>(measures),
+        // The ranks of float32 are its bits, with NaN last.
+        1 if size_of::<T>() == 4 => T::with_bits(least_of(|it| rank_of(measures[it])).into()),
+        1..=4 => of_groups::<T, 4>(measures),
         5..=8 => of_groups::<T, 8>(measures),
         _ => of_groups::<T, 16>(measures),
     }

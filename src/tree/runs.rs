@@ -4,7 +4,7 @@ use super::curve::{Curve, folded};
 use super::node::{FAN_OUT, FAN_OUT_BITS, MAX_LEVELS, NO_INDEX, Node, greater, lesser};
 use crate::cpu::{make_room, vectorized};
 use crate::points::Real;
-use crate::walk::cpu::{Query, Run, Runs};
+use crate::walk::cpu::{AT_ONCE, Query, Run, Runs};
 use crate::walk::{Ball, Metric};
 
 pub struct HostTree<'a, T> {
@@ -24,7 +24,21 @@ pub struct HostTree<'a, T> {
 /// A bit for each of 32 children, points or queries.
 #[inline(always)]
 pub fn bits_where(holds: impl Fn(usize) -> bool) -> u32 {
-    (0..FAN_OUT).fold(0, |bits, it| bits | (1 << it) & u32::from(holds(it)).wrapping_neg())
+    // Not a fold, which would be left outside `vectorized`.
+    let mut bits = 0;
+    for it in 0..FAN_OUT {
+        bits |= (1 << it) & u32::from(holds(it)).wrapping_neg();
+    }
+    bits
+}
+
+#[inline(always)]
+pub fn least_of(value: impl Fn(usize) -> u32) -> u32 {
+    let mut least = u32::MAX;
+    for it in 0..FAN_OUT {
+        least = least.min(value(it));
+    }
+    least
 }
 
 /// The corners of 32 boxes.
@@ -83,6 +97,14 @@ pub fn measure_gaps<T: Real>(
 }
 
 impl<T: Real> HostTree<'_, T> {
+    /// A query outside the cloud goes by the nearest place within it.
+    #[inline(always)]
+    fn within(&self, query: &Query<T>) -> ([T; 3], i64) {
+        let Node { low, high, .. } = self.whole;
+        let on_axis = |axis: usize| lesser(greater(query.point[axis], low[axis][0]), high[axis][0]);
+        ([on_axis(0), on_axis(1), on_axis(2)], query.item)
+    }
+
     /// A bit for each box of a node that may hold a neighbour.
     #[inline(always)]
     fn test(&self, node: &Node<T>, query: &Query<T>) -> u32 {
@@ -102,11 +124,12 @@ impl<T: Real> HostTree<'_, T> {
 }
 
 impl<T: Real> Runs<T> for HostTree<'_, T> {
-    /// A query outside the cloud goes by the nearest place within it.
     fn bucket(&self, query: &Query<T>) -> u32 {
-        let Node { low, high, .. } = self.whole;
-        let within = |axis: usize| lesser(greater(query.point[axis], low[axis][0]), high[axis][0]);
-        self.curve.key_of([0, 1, 2].map(within), query.item)
+        self.curve.keys_of(&[self.within(query)])[0]
+    }
+
+    fn buckets(&self, queries: &[Query<T>; AT_ONCE]) -> [u32; AT_ONCE] {
+        self.curve.keys_of(&queries.each_ref().map(|query| self.within(query)))
     }
 
     fn list(&self, query: &Query<T>, runs: &mut Vec<Run>) {

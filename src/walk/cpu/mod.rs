@@ -9,6 +9,8 @@ mod mirrored;
 mod scan;
 mod sinks;
 
+use std::ops::Range;
+
 use super::Metric;
 use super::records::{Record, index_of, point_of};
 use crate::points::Real;
@@ -49,10 +51,29 @@ pub struct Query<T> {
 /// The first slot of a run, and the one after its last.
 pub type Run = [u32; 2];
 
+pub const AT_ONCE: usize = 8;
+
+/// A bucket for each of the `items`, of which the last may be asked for more than once.
+#[inline(always)]
+pub fn write_buckets(
+    items: Range<usize>,
+    buckets: &mut [u32],
+    of: impl Fn([usize; AT_ONCE]) -> [u32; AT_ONCE],
+) {
+    for (first, buckets) in items.clone().step_by(AT_ONCE).zip(buckets.chunks_mut(AT_ONCE)) {
+        let all = of(std::array::from_fn(|i| (first + i).min(items.end - 1)));
+        buckets.iter_mut().zip(all).for_each(|(bucket, own)| *bucket = own);
+    }
+}
+
 /// A [`super::Source`] on the CPU.
 pub trait Runs<T>: Sync {
     /// Equal or close for queries that read the same runs.
     fn bucket(&self, query: &Query<T>) -> u32;
+    /// For a source that is faster with several at once.
+    fn buckets(&self, queries: &[Query<T>; AT_ONCE]) -> [u32; AT_ONCE] {
+        queries.each_ref().map(|query| self.bucket(query))
+    }
     /// Appends runs that hold every neighbour of a finite query, and no slot twice.
     fn list(&self, query: &Query<T>, runs: &mut Vec<Run>);
 }

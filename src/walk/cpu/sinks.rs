@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use tch::{Device, Kind, Tensor};
 
 use super::driver::Counted;
-use super::{AHEAD, Coordinate, HostWalk, Query};
+use super::{AHEAD, Coordinate, HostWalk, Query, write_buckets};
 use crate::bucket_sort;
 use crate::cpu::{Scattered, make_room};
 use crate::torch::{TensorExt, empty};
@@ -24,9 +24,9 @@ pub fn order_queries<T: Coordinate>(
 ) -> Result<()> {
     let walk = HostWalk::<T>::new(walk)?;
     let keys = bucket_sort::cpu::keys(&walk.workers, walk.count, &|positions, keys| {
-        for (position, key) in positions.zip(keys) {
-            *key = walk.source.bucket(&walk.query_at(position)) >> shift;
-        }
+        write_buckets(positions, keys, |positions| {
+            walk.source.buckets(&positions.map(|at| walk.query_at(at))).map(|it| it >> shift)
+        });
     })?;
     let mut starts = empty(&[groups + 1], Kind::Int, Device::Cpu)?;
     bucket_sort::cpu::sort(
