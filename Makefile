@@ -9,12 +9,14 @@ SOURCES := Cargo.toml Cargo.lock build.rs setup.py \
 	$(shell find src kernels torch_ops build_support -type f -not -name "*.pyc")
 
 WITH_TORCH := $(BIN)/python $(abspath build_support/with_torch.py)
+# Torch's idle threads would otherwise spin on the other process's core.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2
 
 .PHONY: test test-torch test-installed fuzz demo bench build cpp-example lint format
 
 test: lint cpp-example
 	$(WITH_TORCH) cargo test --release
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # The tests on another torch, in an environment of its own: `make test-torch VERSION=2.13`.
 test-torch:
@@ -26,7 +28,7 @@ test-installed: export CARGO_TARGET_DIR = $(abspath $(VENV))/target
 test-installed: export SPATIAL_HASH_CPP_BUILD = $(abspath $(VENV))/cpp
 test-installed: cpp-example
 	$(BIN)/python -m pip install --no-build-isolation --no-deps --force-reinstall .
-	$(BIN)/python -m pytest -o pythonpath=tests $(ARGS)
+	$(PYTEST) -o pythonpath=tests $(ARGS)
 
 # Needs cargo-fuzz and a nightly Rust.
 SECONDS ?= 180

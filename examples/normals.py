@@ -5,20 +5,15 @@ import torch
 from torch import Tensor
 
 import common
-from spatial_hash import gather, radius_knn, voxelize
+from spatial_hash import gather, knn, voxelize
 
 
-def estimate_normals(points: Tensor, radius: float) -> tuple[Tensor, Tensor]:
-    """Each point's direction of least spread, and whether enough neighbours fix it."""
-    near = radius_knn(points, radius, k=24)
-    is_neighbor = (near.index >= 0)[:, :, None]
-    offsets = (gather(points, near.index) - points[:, None]) * is_neighbor
-    offsets = (
-        offsets - offsets.sum(dim=1, keepdim=True) / near.counts[:, None, None]
-    ) * is_neighbor
+def estimate_normals(points: Tensor, k: int = 16) -> Tensor:
+    """Each point's direction of least spread among its `k` nearest."""
+    near = gather(points, knn(points, max(min(k, len(points)), 1)).index)
+    offsets = near - near.mean(dim=1, keepdim=True)
     # The CPU solves many tiny problems well, and takes any number of them.
-    normals = torch.linalg.eigh((offsets.mT @ offsets).cpu()).eigenvectors[:, :, 0]
-    return normals.to(points.device), near.counts >= 5
+    return torch.linalg.eigh((offsets.mT @ offsets).cpu()).eigenvectors[:, :, 0].to(points.device)
 
 
 def main() -> None:
@@ -30,13 +25,13 @@ def main() -> None:
     size = common.voxel_size_for(points) if options.voxel_size is None else options.voxel_size
     print(f"using --voxel-size {size:g}")
     centroids = voxelize(points, size, features=points).features
-    normals, is_sound = estimate_normals(centroids, radius=5 * size)
-    summary = f"{len(points):,} points, {len(centroids):,} voxels, {is_sound.sum():,} normals"
+    normals = estimate_normals(centroids)
+    summary = f"{len(points):,} points, {len(centroids):,} voxels with normals"
     print(summary)
 
     figure, panel = plt.subplots(figsize=(12, 7), layout="constrained")
-    colours = (0.25 + 0.75 * normals[is_sound].abs()).clamp(max=1)
-    common.draw_cloud(panel, centroids[is_sound], colours, summary)
+    colours = (0.25 + 0.75 * normals.abs()).clamp(max=1)
+    common.draw_cloud(panel, centroids, colours, summary)
     common.save(figure, options.out)
 
 

@@ -10,9 +10,11 @@ from spatial_hash import (
     HashGrid,
     HashMap,
     HashSet,
+    PointTree,
     dbscan,
     edge_index,
     gather,
+    knn,
     neighbor_list,
     neighbor_matrix,
     radius_count,
@@ -124,7 +126,12 @@ def good_calls(device):
     built = open3d.build_spatial_hash_table(x, 0.5, splits, 0.5)._asdict()
     layout = {"capacity": 4, "key_dtype": torch.int32, "key_shape": 3, "device": device}
     box, probes = {"cell": cell, "pbc": True, "batch": batch}, {"queries": x, "query_batch": batch}
+    tree = PointTree()
+    tree.build(x, batch)
     return [
+        (knn, {"points": x, "k": 2, "batch": batch, "index_dtype": torch.int64, **probes}),
+        (tree.knn, {"k": 2, **search}),
+        (tree.build, {"points": x, "batch": batch}),
         (radius_count, {"points": x, "radius": 0.5, "metric": "L2", **box, **probes}),
         (dbscan, {"points": x, "radius": 0.5, "min_points": 2, **box}),
         (neighbor_matrix, {"positions": x, "cutoff": 0.5, "k": 2, **box, **probes}),

@@ -154,7 +154,7 @@ def test_default_lengths_follow_the_cloud(run, tmp_path, across):
     assert 200 < number(output, "# voxels") < 2500
     assert 10 * 5000 < number(output, "# pairs") < 200 * 5000
     assert number(output, "--radius #") == 2 * number(output, "--voxel-size #")
-    assert 200 < number(run("normals", tmp_path / "cloud.npy"), "# normals") < 2500
+    assert 200 < number(run("normals", tmp_path / "cloud.npy"), "# voxels with normals") < 2500
 
 
 @pytest.mark.parametrize(
@@ -175,10 +175,19 @@ def test_a_bad_file_ends_the_demo_with_its_cause(run, tmp_path, array, message):
 
 
 def test_normals(run, example, device):
-    assert number(run("normals", "--beams", 8), "# normals") > 1000
+    assert number(run("normals", "--beams", 8), "# voxels with normals") > 1000
     sphere = torch.nn.functional.normalize(torch.randn(5000, 3, device=device), dim=1)
-    normals, is_sound = example("normals").estimate_normals(sphere + 10, 0.15)
-    assert is_sound.all() and (normals * sphere).sum(dim=1).abs().min() > 0.99
+    normals = example("normals").estimate_normals(sphere + 10)
+    assert (normals * sphere).sum(dim=1).abs().min() > 0.99
+
+
+def test_icp(run):
+    output = run("icp", "--beams", 24, "--steps", 20)
+    assert (
+        number(output, "before: points are # cm")
+        > 100
+        > 20 * number(output, "after: points are # cm")
+    )
 
 
 def test_clusters(run, example, device, tmp_path):

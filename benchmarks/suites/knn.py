@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
 import torch
 
 from spatial_hash import knn, radius_knn, radius_search
@@ -61,6 +62,9 @@ def beside_cpu_trees(size: int) -> Iterator[Row]:
             if points is None:
                 continue
             arrays = points.numpy(), (points if queries is None else queries).numpy()
+            for call in peers.values():
+                distances = knn(points, k, queries).distances.flatten()
+                np.testing.assert_allclose(distances, call(*arrays, k)[0].ravel(), rtol=1e-5)
             times = {it: median_ms(partial(call, *arrays, k), "cpu") for it, call in peers.items()}
             ours = median_ms(partial(knn, points, k, queries), "cpu")
             peer = " or ".join(peers)

@@ -12,6 +12,8 @@ constexpr u32 PLACES = OPTION / OWN_OPTIONS;
 constexpr u32 BATCH = PLACES < 16 ? PLACES : 16;
 // The leaves on each side of a query's home that are read before any box.
 constexpr u32 AROUND_HOME = (PLACES + FAN_OUT / 2) / FAN_OUT;
+// A packet that reads more leaves shares few of them, and would hold up the device.
+constexpr u32 MAX_LEAVES = 160 + 2 * PLACES;
 
 struct OwnRow {
   const Views views;
@@ -170,7 +172,12 @@ extern "C" __global__ void __launch_bounds__(WALK_THREADS, ROW_WORDS <= 8    ? 8
 
   __shared__ Record staged[WALK_THREADS];
   const Record* const leaf = staged + threadIdx.x - lane_id();
-  for (Leaves leaves(launch, query); !leaves.is_done;) {
+  Leaves leaves(launch, query);
+  for (u32 read = 0; !leaves.is_done; ++read) {
+    if (rows.is_any_open && read > MAX_LEAVES) {
+      if (query.exists) leave_open(rows, query);
+      return;
+    }
     const u32 number = leaves.next(row.views, row.bound()), first = number * FAN_OUT;
     u32 bits = 0;
     if (number != NO_LEAF) {

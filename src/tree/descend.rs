@@ -11,7 +11,7 @@ use crate::cuda::{Program, kernel_struct};
 use crate::points::with_real;
 use crate::walk::cpu::{Coordinate, HostWalk};
 use crate::walk::cuda::{KeptRows, MANY_WARPS, QueryKeys, program, sink};
-use crate::walk::{Keeping, Space, Walk};
+use crate::walk::{Keeping, Order, Space, Walk};
 
 kernel_struct! {
     struct Descend {
@@ -57,11 +57,19 @@ pub fn descend(walk: &Walk<Tree, impl Space>, keeping: &mut Keeping) -> Result<(
     }
     let places = if keeping.k == 2 { 4 } else { keeping.k.next_power_of_two() };
     let are_close = queries >= MANY_QUERIES.max(points.count / MAX_POINTS_PER_QUERY);
+    let mut warps = MANY_WARPS;
     if are_close && places * points.kind.elt_size_in_bytes() <= MAX_ROW_BYTES {
-        return walk.take_turn(keeping, true, |rows| Together { rows }, (places as u32, 1));
+        // By index, a query reads many leaves even alone.
+        let is_last = keeping.order == Order::Index;
+        walk.take_turn(keeping, is_last, |rows| Together { rows }, (places as u32, 1))?;
+        // The rows that packets leave open lie side by side.
+        warps *= 8;
     }
-    let is_long = keeping.k > FAN_OUT;
-    walk.take_turn(keeping, true, |rows| Descend { rows }, (is_long.into(), MANY_WARPS))
+    if !keeping.is_done() {
+        let is_long = keeping.k > FAN_OUT;
+        walk.take_turn(keeping, true, |rows| Descend { rows }, (is_long.into(), warps))?;
+    }
+    Ok(())
 }
 
 fn descend_on_cpu<T: Coordinate>(

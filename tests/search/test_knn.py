@@ -89,6 +89,13 @@ def test_large_clouds(device, name):
         assert_rows(knn(points, k, **options), points, math.inf, k, 20, **options)
 
 
+def test_queries_far_outside_the_cloud(device):
+    points, queries = scene("uniform", 130_000, device), 30 * torch.randn(17_000, 3, device=device)
+    # Those that face a side, and so have neighbours far apart.
+    queries[::4, :2] = torch.rand(4250, 2, device=device)
+    assert_rows(knn(points, 16, queries), points, math.inf, 16, 30, queries=queries)
+
+
 @pytest.mark.parametrize(
     ("k", "dtype"),
     [*((k, torch.float32) for k in (1, 7, 32, 50, 65)), (20, torch.float64)],
