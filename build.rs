@@ -15,7 +15,7 @@ fn main() {
         // Without it, some headers include those of all operators, which doubles the time.
         .define("AT_PER_OPERATOR_HEADERS", None)
         .files(
-            ["derivatives", "register", "rules", "services"]
+            ["derivatives", "pair_function", "register", "rules", "services"]
                 .map(|it| format!("torch_ops/{it}.cpp")),
         )
         // Nothing refers to the static initialiser that registers the operators.

@@ -11,6 +11,7 @@ mod cuda;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod hashmap;
+mod pair_function;
 mod pair_gradients;
 mod periodic;
 mod points;
@@ -36,6 +37,7 @@ const OPERATORS: &[&[torch::Operator]] = &[
     compat::first_within::OPERATORS,
     segments::OPERATORS,
     pair_gradients::OPERATORS,
+    pair_function::OPERATORS,
 ];
 
 torch::export_operators!(OPERATORS);

@@ -23,6 +23,24 @@ mod native {
         crate::programs().map(|program| program.name()).collect()
     }
 
+    /// How many reals and how many integers a program gives.
+    #[pyfunction]
+    fn pair_function_outputs(program: &str) -> Result<(usize, usize)> {
+        crate::pair_function::outputs(program)
+    }
+
+    /// Compiles a user's function, or one of its derivatives, as `compile_cuda_program` does.
+    #[pyfunction]
+    fn compile_pair_function(
+        program: &str,
+        reduce: &str,
+        order: usize,
+        is_periodic: bool,
+        architecture: u32,
+    ) -> Result<Vec<Vec<u8>>> {
+        crate::pair_function::compile(program, reduce, order, is_periodic, architecture)
+    }
+
     /// Compiles a program's sample variants for `sm_<architecture>`. Needs NVRTC, but no GPU.
     #[pyfunction]
     fn compile_cuda_program(name: &str, architecture: u32) -> Result<Vec<Vec<u8>>> {

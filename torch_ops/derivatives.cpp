@@ -2,6 +2,7 @@
 #include "derivatives.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
@@ -10,6 +11,13 @@
 #include <algorithm>
 
 namespace spatial_hash {
+
+Tensor call(const std::string& name, torch::jit::Stack stack) {
+  c10::Dispatcher::singleton()
+      .findSchemaOrThrow(("spatial_hash::" + name).c_str(), "")
+      .callBoxed(stack);
+  return stack[0].toTensor();
+}
 
 const c10::IValue& Operands::operator[](std::string_view name) const {
   const auto found = std::ranges::find(all, name, [](const auto& each) { return each.first; });
@@ -38,6 +46,7 @@ Tensors input_gradients(const Rule& rule, const Operands& operands, const Tensor
   Tensors results(wanted.size());
   if (!given.defined()) return results;
   const Tensor gradient = given.is_sparse() ? given.to_dense() : given;
+  if (rule.backward_together) return rule.backward_together(operands, gradient, wanted);
   for (size_t i = 0; i < results.size(); ++i) {
     if (wanted[i]) results[i] = rule.backward(operands, gradient, i);
   }
@@ -50,7 +59,9 @@ class Backward final : public autograd::Node {
       : rule_(rule), name_(name) {
     for (const auto& operand : operands.all) {
       const c10::IValue& value = operand.second;
-      if (value.isInt() || value.isSymInt() || value.isBool() || value.isString())
+      // Only such a rule searches again, and so needs the radius and the periodic axes.
+      const bool is_of_search = rule.backward_together && (value.isDouble() || value.isIntList());
+      if (value.isInt() || value.isSymInt() || value.isBool() || value.isString() || is_of_search)
         others_.all.push_back(operand);
     }
     for (const auto saved : rule.saved) {
@@ -76,6 +87,8 @@ class Backward final : public autograd::Node {
       arguments.collect(std::string(name));
       if (value.isBool()) arguments.collect(value.toBool());
       else if (value.isString()) arguments.collect(value.toStringRef());
+      else if (value.isDouble()) arguments.collect(value.toDouble());
+      else if (value.isIntList()) arguments.collect(value.toIntVector());
       else arguments.collect(value);
     }
   }
@@ -93,7 +106,7 @@ class Backward final : public autograd::Node {
                                        : at::SymIntType::get());
     };
     for (auto& [name, value] : others_.all) {
-      if (value.isBool() || value.isString()) {
+      if (!value.isInt() && !value.isSymInt()) {
         fixed.set(name, value);
         continue;
       }

@@ -38,7 +38,16 @@ struct Rule {
   std::function<Tensor(const Operands&, const Tensor& gradient, size_t number)> backward;
   // What the tangent of input `number` adds to that of the result.
   std::function<Tensor(const Operands&, const Tensor& tangent, size_t number)> forward;
+  // In place of `backward`, where one pass gives all the gradients that are wanted.
+  std::function<Tensors(const Operands&, const Tensor& gradient, const std::vector<bool>& wanted)>
+      backward_together = {};
 };
+
+// The first result of one of our operators.
+Tensor call(const std::string& name, torch::jit::Stack stack);
+
+// Those of `_neighbor_reduce` and of its backward operator.
+Rule pair_function_rule(bool is_backward);
 
 // Null for an operator that has no derivative.
 const Rule* find_rule(std::string_view name);

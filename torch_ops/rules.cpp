@@ -1,7 +1,6 @@
 // The rule of each operator that has a derivative. First derivatives are kernels of ours. Those of
 // the pairs' backward passes are formulas, which hold a value for each pair.
 #include <ATen/TensorOperators.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/view_as_complex.h>
@@ -16,14 +15,6 @@ namespace {
 
 using c10::IValue;
 const IValue none;
-
-// The first result of one of our operators.
-Tensor call(const std::string& name, torch::jit::Stack stack) {
-  c10::Dispatcher::singleton()
-      .findSchemaOrThrow(("spatial_hash::" + name).c_str(), "")
-      .callBoxed(stack);
-  return stack[0].toTensor();
-}
 
 Tensor gather(const Tensor& values, const IValue& index) {
   return call("_gather", {values, index, 0, false});
@@ -320,6 +311,8 @@ std::map<std::string_view, Rule> make_rules() {
       {"_radius_search_v2_coded", search_rule()},
       {"_radius_knn_v2", search_rule()},
       {"_knn_coded", search_rule()},
+      {"_neighbor_reduce", pair_function_rule(false)},
+      {"_neighbor_reduce_backward", pair_function_rule(true)},
       {"_distances_backward",
        {{"gradient", "points"},
         0,

@@ -35,6 +35,10 @@ class Views {
     return dot(vector, vector);
   }
 
+  DEVICE Shift shift_to(u32 index, u32 view) const {
+    return towards(own, atoms + index, lattices, view).shift;
+  }
+
   DEVICE i32 shift(u32 view, u32 axis) const {
     const Shift image = image_of(own, lattices, view);
     return axis == 0 ? image[0] : axis == 1 ? image[1] : image[2];

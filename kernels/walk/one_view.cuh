@@ -11,5 +11,6 @@ struct Views {
   DEVICE u32 count() const { return 1; }
   DEVICE void look(u32, Query&) const {}
   DEVICE Real measure_to(u32, u32) const { return 0; }
+  DEVICE Array<i32, 3> shift_to(u32, u32) const { return {}; }
   DEVICE i32 shift(u32, u32) const { return 0; }
 };

@@ -10,6 +10,7 @@
 //
 //   Views(space, query's index)     `count()` of them; `look(view, query)` moves a query there
 //     .measure_to(index, view)      what orders the neighbours, if there are views
+//     .shift_to(index, view)        the box's vectors between the two, as they were given
 //     .shift(view, axis)            what orders the views
 //   confirm(walk, space, query, record)   decides on a hit whose measure is above `walk.certain`
 //   fault_of(space)                 not zero if its arguments were bad
@@ -114,7 +115,9 @@ DEVICE Run own_part(const DeviceWalk& walk, const Task& task, Run run) {
   return {min(begin + task.part * length, end), min(begin + (task.part + 1) * length, end)};
 }
 
-template <class Sink>
+enum class LongRuns { TOGETHER, ALONE };
+
+template <LongRuns LONG_RUNS, class Sink>
 DEVICE bool visit_view(const Launch& launch, const Task& task, Sink& sink) {
   Runs runs(launch, task.query);
   // The next run's bounds load while this one is tested.
@@ -124,13 +127,15 @@ DEVICE bool visit_view(const Launch& launch, const Task& task, Sink& sink) {
     auto [begin, end] = own_part(launch.walk, task, upcoming);
     more = runs.next(upcoming);
 
-    const bool is_long = end - begin >= LONG_RUN;
-    for (u32 lanes = __ballot_sync(FULL_WARP, is_long); lanes; lanes &= lanes - 1) {
-      const u32 owner = __ffs(lanes) - 1;
-      const Run run = {of_lane(begin, owner), of_lane(end, owner)};
-      if (!sink.long_run(owner, of_lane(task.query, owner), run)) return false;
+    if constexpr (LONG_RUNS == LongRuns::TOGETHER) {
+      const bool is_long = end - begin >= LONG_RUN;
+      for (u32 lanes = __ballot_sync(FULL_WARP, is_long); lanes; lanes &= lanes - 1) {
+        const u32 owner = __ffs(lanes) - 1;
+        const Run run = {of_lane(begin, owner), of_lane(end, owner)};
+        if (!sink.long_run(owner, of_lane(task.query, owner), run)) return false;
+      }
+      if (is_long) begin = end;
     }
-    if (is_long) begin = end;
     while (__any_sync(FULL_WARP, begin < end)) {
       const u32 length = min(end - begin, 32u);
       sink.short_run(begin, length);
@@ -146,15 +151,15 @@ DEVICE bool visit_view(const Launch& launch, const Task& task, Sink& sink) {
 //   sink.long_run(owner, query, run)    for the query of the lane `owner`; false ends the walk
 //   sink.leave_view(moves)              before some queries move, and whether this lane's does;
 //                                       false ends the walk
-template <class Sink>
+template <LongRuns LONG_RUNS = LongRuns::TOGETHER, class Sink>
 DEVICE void visit(const Launch& launch, Task& task, Sink& sink) {
-  if (!HAS_VIEWS) return (void)visit_view(launch, task, sink);
+  if (!HAS_VIEWS) return (void)visit_view<LONG_RUNS>(launch, task, sink);
   const Query home = task.query;
   for (u32 view = task.first_view;; ++view) {
     task.query = home;
     task.query.is_active &= view < task.end_view;
     if (task.query.is_active) Views(launch.space, home.index).look(view, task.query);
-    if (!visit_view(launch, task, sink)) return;
+    if (!visit_view<LONG_RUNS>(launch, task, sink)) return;
     const bool has_more = home.is_active && view + 1 < task.end_view;
     if (!__any_sync(FULL_WARP, has_more) || !sink.leave_view(has_more || view > 0)) return;
   }

@@ -12,6 +12,7 @@ from .containers import HashEmbedding, HashMap, HashSet, ShardedHashMap
 from .edges import edge_index
 from .hash_grid import HashGrid
 from .indexing import gather, gather_sum, group_indices, scatter
+from .pair_function import NeighborReduce
 from .periodic import NeighborList, NeighborMatrix, neighbor_list, neighbor_matrix
 from .point_tree import PointTree
 from .search import NearestNeighbors, Neighbors, knn, radius_count, radius_knn, radius_search
@@ -25,6 +26,7 @@ __all__ = [
     "NearestNeighbors",
     "NeighborList",
     "NeighborMatrix",
+    "NeighborReduce",
     "Neighbors",
     "PointTree",
     "ShardedHashMap",

@@ -37,6 +37,7 @@ pub const FILES: &[(&str, &str)] = embed![
     "hashmap/slab_pool.cuh",
     "hashmap/table.cuh",
     "hashmap/values.cu",
+    "pair_function/reduce.cu",
     "pair_gradients/terms.cu",
     "pair_gradients/totals.cuh",
     "periodic/atom.cuh",

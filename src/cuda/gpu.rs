@@ -11,7 +11,7 @@ use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUstreamCaptureMode};
 use cudarc::driver::{result, sys};
 
 use super::nvrtc::{self, Target};
-use super::{CudaType, Declarations, Kernel, Program, disk_cache};
+use super::{CudaType, Declarations, Generated, Kernel, Program, disk_cache};
 
 const OLDEST_ARCHITECTURE: u32 = 75;
 
@@ -27,7 +27,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-type Variants = BTreeMap<Vec<u32>, &'static Module>;
+/// By the number of the generated source, and then by the settings.
+type Variants = BTreeMap<Option<u32>, BTreeMap<Vec<u32>, &'static Module>>;
 
 pub struct Gpu {
     device: sys::CUdevice,
@@ -104,13 +105,23 @@ impl Gpu {
         Ok(())
     }
 
-    pub fn module(&self, program: &Program, variant: &[u32]) -> Result<&'static Module> {
+    pub fn module(
+        &self,
+        program: &Program,
+        variant: &[u32],
+        generated: Option<&Generated>,
+    ) -> Result<&'static Module> {
         let mut programs = lock(&self.programs);
-        let variants = programs.entry(program.files).or_default();
+        let variants = programs
+            .entry(program.files)
+            .or_default()
+            .entry(generated.map(|it| it.number))
+            .or_default();
         if let Some(module) = variants.get(variant) {
             return Ok(module);
         }
-        let image = disk_cache::compile(&program.name(), &program.source(variant), self.target)?;
+        let image =
+            disk_cache::compile(&program.name(), &program.source(variant, generated), self.target)?;
         let (mut handle, image) = (null_mut(), image.leak().as_ptr().cast());
         // SAFETY: the image is a whole cubin or NUL-terminated PTX, and is never freed.
         despite_capture(|| unsafe {

@@ -16,5 +16,5 @@ pub(crate) use declare::{kernel_struct, kernels, shared_constants};
 pub use gate::Gate;
 #[cfg(feature = "python")]
 pub use nvrtc::version as nvrtc_version;
-pub use program::Program;
+pub use program::{Generated, Program};
 pub use stream::{Grid, Kernels, Stream};

@@ -7,7 +7,7 @@ use cudarc::driver::{result, sys};
 use tch::Device;
 
 use super::gpu::{Gpu, Module};
-use super::{CudaType, DevicePtr, Kernel, Program};
+use super::{CudaType, DevicePtr, Generated, Kernel, Program};
 
 /// The shape of a launch.
 #[derive(Clone, Copy)]
@@ -53,7 +53,16 @@ impl Stream {
 
     /// One variant of a program, compiled and loaded if this is its first use.
     pub fn load(self, program: &Program, variant: &[u32]) -> Result<Kernels> {
-        Ok(Kernels { stream: self, module: self.gpu.module(program, variant)? })
+        self.load_with(program, variant, None)
+    }
+
+    pub fn load_with(
+        self,
+        program: &Program,
+        variant: &[u32],
+        generated: Option<&Generated>,
+    ) -> Result<Kernels> {
+        Ok(Kernels { stream: self, module: self.gpu.module(program, variant, generated)? })
     }
 
     /// Zeroes `count` elements, which must lie within one tensor.

@@ -174,6 +174,12 @@ impl<T: Real> HostSpace<T> for HostPeriodic<'_> {
         }
     }
 
+    fn shift_to(&self, query: &Query<T>, index: usize) -> [i32; 3] {
+        let atom = &self.queries[query.index];
+        let lattice = &self.lattices[atom.lattice as usize];
+        atom.towards(&self.atoms[index], atom.image(lattice, query.view), &lattice.basis).0
+    }
+
     fn confirm(&self, query: &Query<T>, _: T, index: usize) -> bool {
         let (atom, other) = (&self.queries[query.index], &self.atoms[index]);
         let lattice = &self.lattices[atom.lattice as usize];

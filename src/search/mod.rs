@@ -4,7 +4,7 @@
 
 pub mod capped;
 mod in_order;
-mod request;
+pub mod request;
 
 use anyhow::{Result, bail, ensure};
 use tch::{Kind, Tensor};

@@ -31,6 +31,15 @@ pub struct Request {
 impl Request {
     /// For a search that takes whole balls.
     pub fn within_radius(call: &Call) -> Result<Self> {
+        Self::whole(call, Metric::parse(call.get("metric")?)?, call.get("inclusive")?)
+    }
+
+    /// For one whose balls are always closed, and round.
+    pub fn by_length(call: &Call) -> Result<Self> {
+        Self::whole(call, Metric::L2, true)
+    }
+
+    fn whole(call: &Call, metric: Metric, inclusive: bool) -> Result<Self> {
         let radius: f64 = call.get("radius")?;
         match (optional(call, "radii"), optional(call, "point_radii")) {
             (None, None) => ensure_length("radius", radius)?,
@@ -40,7 +49,7 @@ impl Request {
             ),
             (Some(_), _) => {}
         }
-        Self::new(call, radius, call.get("inclusive")?)
+        Self::new(call, radius, metric, inclusive)
     }
 
     /// For one that keeps a few neighbours, and so may have an infinite radius.
@@ -49,11 +58,10 @@ impl Request {
             radius > 0.0 || optional(call, "radii").is_some(),
             "radius must be positive, got {radius}"
         );
-        Self::new(call, radius, inclusive)
+        Self::new(call, radius, Metric::parse(call.get("metric")?)?, inclusive)
     }
 
-    fn new(call: &Call, radius: f64, inclusive: bool) -> Result<Self> {
-        let metric = Metric::parse(call.get("metric")?)?;
+    fn new(call: &Call, radius: f64, metric: Metric, inclusive: bool) -> Result<Self> {
         let exclude = if call.get("exclude_self")? { Exclude::Own } else { Exclude::Nothing };
         ensure!(
             exclude == Exclude::Nothing || call.get::<Option<&Tensor>>("queries")?.is_none(),

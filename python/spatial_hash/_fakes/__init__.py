@@ -4,6 +4,7 @@ from .. import _library as _library
 from . import containers as containers
 from . import first_within as first_within
 from . import hashmap as hashmap
+from . import pair_function as pair_function
 from . import pair_gradients as pair_gradients
 from . import periodic as periodic
 from . import search as search

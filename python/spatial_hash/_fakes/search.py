@@ -9,7 +9,7 @@ from .register import register_fake
 _INT64 = 4
 
 
-def _real(points: Tensor) -> torch.dtype:
+def real_dtype(points: Tensor) -> torch.dtype:
     return torch.float64 if points.dtype == torch.float64 else torch.float32
 
 
@@ -20,7 +20,7 @@ def neighbor_lists(
     return (
         points.new_empty(pairs, dtype=torch.int64 if index_dtype == _INT64 else torch.int32),
         points.new_empty(queries.shape[0] + 1, dtype=torch.int64),
-        points.new_empty(pairs if return_distances else 0, dtype=_real(points)),
+        points.new_empty(pairs if return_distances else 0, dtype=real_dtype(points)),
     )
 
 
@@ -76,13 +76,13 @@ def _nearest(
     return (
         points.new_empty(rows, k, dtype=index_dtype),
         points.new_empty(rows, dtype=torch.int32),
-        points.new_empty(rows, k, dtype=_real(points)),
+        points.new_empty(rows, k, dtype=real_dtype(points)),
         points.new_empty(rows, dtype=torch.bool),
     )
 
 
 def _record_words(points: Tensor, batch: Tensor | None) -> int:
-    return (points.shape[0] + 8) * (_real(points).itemsize + (0 if batch is None else 2))
+    return (points.shape[0] + 8) * (real_dtype(points).itemsize + (0 if batch is None else 2))
 
 
 @register_fake("spatial_hash::_point_tree_build")
@@ -91,7 +91,8 @@ def _point_tree_build(points: Tensor, batch: Tensor | None) -> Tensor:
     count = points.shape[0]
     nodes = sum(count // 32**level + 1 for level in range(2, 8))
     words = (
-        nodes * (56 * _real(points).itemsize + 96) + (_record_words(points, batch) + 31) // 32 * 32
+        nodes * (56 * real_dtype(points).itemsize + 96)
+        + (_record_words(points, batch) + 31) // 32 * 32
     )
     return points.new_empty(words + 2048 + 8 + count // 32 + 1, dtype=torch.int32)
 

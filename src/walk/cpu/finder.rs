@@ -156,6 +156,20 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
         }
     }
 
+    #[inline(always)]
+    pub fn looking_from(&self, query: &Query<T>, view: u32) -> Query<T> {
+        let mut query = *query;
+        if let Some(space) = &self.space {
+            space.look(view, &mut query);
+        }
+        query
+    }
+
+    /// For a query that looks from one of its views.
+    pub fn shift_to(&self, query: &Query<T>, index: usize) -> [i32; 3] {
+        self.space.as_ref().map_or([0; 3], |space| space.shift_to(query, index))
+    }
+
     /// Ranges that cover the positions. They are short, because a few neighbouring queries may hold
     /// most of the work.
     pub(super) fn tasks(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<T> {
@@ -176,7 +190,7 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
         });
     }
 
-    pub(super) fn finder<'b>(&'b self, notes: &'b [u32]) -> Finder<'b, T> {
+    pub fn finder<'b>(&'b self, notes: &'b [u32]) -> Finder<'b, T> {
         Finder {
             walk: self,
             scanner: Scanner::default(),
@@ -297,10 +311,7 @@ impl<T: Coordinate> Finder<'_, T> {
 
     /// The slots of one view's neighbours.
     pub(super) fn collect(&mut self, query: &Query<T>, view: u32) -> &[u32] {
-        let (walk, mut query) = (self.walk, *query);
-        if let Some(space) = &walk.space {
-            space.look(view, &mut query);
-        }
+        let query = self.walk.looking_from(query, view);
         self.list(&query);
         if self.is_past_budget() {
             return self.collect_some(&query);

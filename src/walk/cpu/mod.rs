@@ -88,6 +88,11 @@ pub trait HostSpace<T: Real>: Sync {
     /// Moves a query from where it is to one of its views.
     fn look(&self, _view: u32, _query: &mut Query<T>) {}
 
+    /// The vectors of a periodic box that lie between a query and a point, as both were given.
+    fn shift_to(&self, _query: &Query<T>, _index: usize) -> [i32; 3] {
+        [0; 3]
+    }
+
     /// Decides on a hit whose measure is above `Space::certain`.
     fn confirm(&self, query: &Query<T>, measure: T, index: usize) -> bool;
 

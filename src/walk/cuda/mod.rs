@@ -16,7 +16,7 @@ use tch::Tensor;
 use self::scan::Scans;
 use super::records::DeviceRecords;
 use super::{Exclude, Metric, Report, Source, Space, Walk};
-use crate::cuda::{CudaType, Declarations, DevicePtr, Grid, Kernel, Program, Stream};
+use crate::cuda::{CudaType, Declarations, DevicePtr, Generated, Grid, Kernel, Program, Stream};
 use crate::cuda::{kernel_struct, shared_constants};
 use crate::points::DeviceCloud;
 
@@ -236,6 +236,20 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
     /// Walks with a sink. `warps` is how many each multiprocessor should get before a warp takes 32
     /// tasks.
     pub fn launch<K: Sink>(&self, sink: K, option: impl Into<u32>, warps: usize) -> Result<()> {
+        self.launch_tasks((sink, None), option.into(), warps)
+    }
+
+    /// For a sink whose kernel is partly written at run time.
+    pub fn launch_with<K: Sink>(&self, generated: &Generated, sink: K, warps: usize) -> Result<()> {
+        self.launch_tasks((sink, Some(generated)), 0, warps)
+    }
+
+    fn launch_tasks<K: Sink>(
+        &self,
+        sink: (K, Option<&Generated>),
+        option: u32,
+        warps: usize,
+    ) -> Result<()> {
         let tasks = Some(self.tasks()?).filter(|tasks| K::SPLITS && tasks.are_split);
         let mut walk = self.on_gpu();
         if let Some(Tasks { count, parts, spare_shares, .. }) = tasks {
@@ -252,20 +266,20 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
         self.run(
             walk,
             sink,
-            [tasks.is_some().into(), option.into()],
+            [tasks.is_some().into(), option],
             Grid::covering(threads, WALK_THREADS),
         )
     }
 
     /// For a kernel that reads the queries or the space, but takes no tasks.
     fn launch_in<K: Sink>(&self, sink: K, option: impl Into<u32>, grid: Grid) -> Result<()> {
-        self.run(self.on_gpu(), sink, [0, option.into()], grid)
+        self.run(self.on_gpu(), (sink, None), [0, option.into()], grid)
     }
 
     fn run<K: Sink>(
         &self,
         walk: DeviceWalk,
-        sink: K,
+        (sink, generated): (K, Option<&Generated>),
         [split, option]: [u32; 2],
         grid: Grid,
     ) -> Result<()> {
@@ -287,7 +301,7 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             space: self.space.on_gpu(),
             sink,
         };
-        let kernels = self.stream()?.load(&program::<S, P, K>(), &variant)?;
+        let kernels = self.stream()?.load_with(&program::<S, P, K>(), &variant, generated)?;
         if K::STARTS_EARLY {
             kernels.launch_early(Launch::KERNEL, grid, launch)
         } else {

@@ -1,0 +1,354 @@
+//! The sink that interprets a pass: one operation at a time, over a block of pairs.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use anyhow::{Result, anyhow};
+use bytemuck::Pod;
+
+use super::graph::*;
+use super::ops::{Op, Registers, Type};
+use super::plan::{Pass, Reduce};
+use super::tables::{HostTables, Tables};
+use crate::cpu::{Scattered, make_room, vectorized};
+use crate::points::Real;
+use crate::torch::IndexError;
+use crate::walk::cpu::{Coordinate, HostWalk, Query};
+use crate::walk::records::index_of;
+use crate::walk::{Source, Space, Walk};
+
+const BLOCK: usize = 256;
+/// Queries are shared out in at most this many groups, whatever the number of threads. Each has its
+/// own sums of the parameters, and all of those hold at most `MAX_GROUP_SUMS` numbers.
+const MAX_GROUPS: usize = 256;
+const MAX_GROUP_SUMS: usize = 1 << 21;
+
+/// A pass with a register for each node.
+pub struct Steps {
+    registers: Vec<usize>,
+    /// Of reals, and of integers.
+    counts: [usize; 2],
+}
+
+impl Steps {
+    pub fn of(pass: &Pass) -> Self {
+        let mut last_use: Vec<usize> = (0..pass.nodes.len()).collect();
+        for (id, node) in pass.nodes.iter().enumerate() {
+            node.inputs().iter().for_each(|&input| last_use[input as usize] = id);
+        }
+        let addresses = pass
+            .outputs
+            .iter()
+            .filter_map(|it| if let (_, At::Computed(id)) = it.0 { Some(id) } else { None });
+        for kept in pass.outputs.iter().map(|it| it.1).chain(addresses).chain(pass.pair_id) {
+            last_use[kept as usize] = usize::MAX;
+        }
+        let (mut registers, mut counts, mut free) = (vec![], [0; 2], [vec![], vec![]]);
+        for (id, node) in pass.nodes.iter().enumerate() {
+            let file = node.gives() as usize;
+            registers.push(free[file].pop().unwrap_or_else(|| {
+                counts[file] += 1;
+                counts[file] - 1
+            }));
+            for input in node.inputs().iter().map(|&input| input as usize) {
+                if last_use[input] == id {
+                    last_use[input] = usize::MAX;
+                    free[pass.nodes[input].gives() as usize].push(registers[input]);
+                }
+            }
+        }
+        Self { registers, counts }
+    }
+}
+
+/// `W` is the walk's type, which in a periodic box may be wider than the function's `T`.
+pub fn run<W: Coordinate, T: Real>(
+    walk: &Walk<impl Source, impl Space>,
+    pass: &Pass,
+    tables: &mut Tables,
+) -> Result<()> {
+    let walk = HostWalk::<W>::new(walk)?;
+    let (tables, params) = tables.on_cpu::<T>()?;
+    let length = if pass.sums_params() { params.len() } else { 0 };
+    let groups = (walk.count / 64).min(MAX_GROUP_SUMS / length.max(1)).clamp(1, MAX_GROUPS);
+    let mut sums = vec![vec![]; groups];
+    let is_bad = AtomicBool::new(false);
+    walk.workers.for_each(sums.iter_mut().enumerate(), |(group, sums)| {
+        make_room(sums, length);
+        sums.resize(length, 0.0);
+        let mut block = Block::new(pass, &tables, sums);
+        let positions = walk.count * group / groups..walk.count * (group + 1) / groups;
+        block.take_all(&walk, positions);
+        is_bad.fetch_or(block.met_bad_index, Relaxed);
+    });
+    if is_bad.into_inner() {
+        return Err(IndexError(anyhow!(
+            "the function's indices must be in range, and its integer divisors not 0"
+        ))
+        .into());
+    }
+    for (place, param) in params[..length].iter_mut().enumerate() {
+        *param = T::of(sums.iter().map(|sums| sums[place]).sum());
+    }
+    Ok(())
+}
+
+/// The pairs of one query within a block.
+struct Segment {
+    query: usize,
+    pairs: Range<usize>,
+    starts_row: bool,
+}
+
+/// One thread's pairs that wait for the function.
+struct Block<'a, T> {
+    pass: &'a Pass,
+    steps: &'a Steps,
+    tables: &'a HostTables<'a, T>,
+    param_sums: &'a mut [f64],
+    registers: Registers<T>,
+    count: usize,
+    offsets: [[T; BLOCK]; 3],
+    shifts: [[i32; BLOCK]; 3],
+    others: [u32; BLOCK],
+    segments: Vec<Segment>,
+    met_bad_index: bool,
+}
+
+impl<'a, T: Real> Block<'a, T> {
+    fn new(pass: &'a Pass, tables: &'a HostTables<T>, param_sums: &'a mut [f64]) -> Self {
+        let steps = pass.on_cpu();
+        let [reals, integers] = steps.counts;
+        Self {
+            pass,
+            steps,
+            tables,
+            param_sums,
+            registers: Registers {
+                reals: vec![vec![T::zero(); BLOCK]; reals],
+                integers: vec![vec![0; BLOCK]; integers],
+            },
+            count: 0,
+            offsets: [[T::zero(); BLOCK]; 3],
+            shifts: [[0; BLOCK]; 3],
+            others: [0; BLOCK],
+            segments: vec![],
+            met_bad_index: false,
+        }
+    }
+
+    fn take_all<W: Coordinate>(&mut self, walk: &HostWalk<W>, positions: Range<usize>) {
+        let needs_shifts = self.pass.nodes.iter().any(|node| matches!(node, Node::Shift(_)));
+        let mut finder = walk.finder(&[]);
+        for position in positions {
+            let (query, mut starts_row) = (walk.query_at(position), true);
+            finder.visit(&query, |view, mut slots| {
+                let query = walk.looking_from(&query, view);
+                while let Some(some) = slots
+                    .split_off(..slots.len().min(BLOCK - self.count))
+                    .filter(|it| !it.is_empty())
+                {
+                    let pairs = self.count..self.count + some.len();
+                    self.gather(walk, &query, some, needs_shifts);
+                    self.segments.push(Segment { query: query.index, pairs, starts_row });
+                    starts_row = false;
+                    if self.count == BLOCK {
+                        self.flush();
+                    }
+                }
+                true
+            });
+        }
+        self.flush();
+    }
+
+    #[inline(always)]
+    fn gather<W: Coordinate>(
+        &mut self,
+        walk: &HostWalk<W>,
+        query: &Query<W>,
+        slots: &[u32],
+        needs_shifts: bool,
+    ) {
+        let pairs = self.count..self.count + slots.len();
+        for (pair, &slot) in pairs.clone().zip(slots) {
+            let record = &walk.records.records[slot as usize];
+            for axis in 0..3 {
+                self.offsets[axis][pair % BLOCK] =
+                    T::of((record[axis] - query.point[axis]).widened());
+            }
+            self.others[pair % BLOCK] = index_of(record);
+        }
+        for pair in pairs.filter(|_| needs_shifts) {
+            let shift = walk.shift_to(query, self.others[pair] as usize);
+            (0..3).for_each(|axis| self.shifts[axis][pair] = shift[axis]);
+        }
+        self.count += slots.len();
+    }
+
+    fn flush(&mut self) {
+        vectorized(
+            #[inline(always)]
+            || {
+                for (&node, &to) in self.pass.nodes.iter().zip(&self.steps.registers) {
+                    self.evaluate(node, to);
+                }
+                for &(place, id) in &self.pass.outputs {
+                    self.reduce(place, self.steps.registers[id as usize]);
+                }
+            },
+        );
+        self.segments.clear();
+        self.count = 0;
+    }
+
+    #[inline(always)]
+    fn evaluate(&mut self, node: Node, to: usize) {
+        let (count, register) = (self.count, |id: Id| self.steps.registers[id as usize]);
+        let Registers { reals, integers } = &mut self.registers;
+        match node {
+            Node::Number(bits) => reals[to][..count].fill(T::of(f64::from_bits(bits))),
+            Node::Integer(value) => integers[to][..count].fill(value),
+            Node::Offset(axis) => reals[to].copy_from_slice(&self.offsets[axis as usize]),
+            Node::Shift(axis) => integers[to]
+                .iter_mut()
+                .zip(self.shifts[axis as usize])
+                .for_each(|(to, it)| *to = it.into()),
+            Node::Index(End::Other) => {
+                integers[to].iter_mut().zip(self.others).for_each(|(to, it)| *to = it.into())
+            }
+            Node::Index(End::Own) => self
+                .segments
+                .iter()
+                .for_each(|it| integers[to][it.pairs.clone()].fill(it.query as i64)),
+            Node::Read(place @ (table, _)) if node.gives() == Type::Real => {
+                let mut values = std::mem::take(&mut reals[to]);
+                self.read(self.tables.reals[table], place, &mut values[..count]);
+                self.registers.reals[to] = values;
+            }
+            Node::Read(place @ (table, _)) => {
+                let mut values = std::mem::take(&mut integers[to]);
+                self.read(self.tables.integers[table], place, &mut values[..count]);
+                self.registers.integers[to] = values;
+            }
+            Node::Apply(op, arguments) => {
+                let from = [register(arguments[0]), register(arguments[1]), register(arguments[2])];
+                if op == Op::Checked {
+                    let mut both = integers[from[0]][..count].iter().zip(&integers[from[1]]);
+                    self.met_bad_index |= both.any(|(index, &size)| !(0..size).contains(index));
+                }
+                op.run(&mut self.registers, from, to, count);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn read<V: Copy>(&self, all: &[V], (table, at): Place, values: &mut [V]) {
+        let width = self.pass.widths[table];
+        match at {
+            At::Fixed(place) => values.fill(all[place as usize]),
+            At::Row(End::Own, column) => {
+                for Segment { query, pairs, .. } in &self.segments {
+                    values[pairs.clone()].fill(all[query * width + column as usize]);
+                }
+            }
+            At::Row(End::Other, column) => {
+                for (value, &other) in values.iter_mut().zip(&self.others) {
+                    *value = all[other as usize * width + column as usize];
+                }
+            }
+            At::Computed(address) => {
+                let places = &self.registers.integers[self.steps.registers[address as usize]];
+                values
+                    .iter_mut()
+                    .zip(places)
+                    .for_each(|(value, &place)| *value = all[place as usize]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn reduce(&mut self, (table, at): Place, from: usize) {
+        let Registers { reals, integers } = &self.registers;
+        match at {
+            At::Fixed(place) => {
+                self.param_sums[place as usize] += sum_of(&reals[from][..self.count]).widened()
+            }
+            At::Computed(address) => {
+                let places = &integers[self.steps.registers[address as usize]][..self.count];
+                for (&place, value) in places.iter().zip(&reals[from]) {
+                    self.param_sums[place as usize] += value.widened();
+                }
+            }
+            At::Row(_, column) if table == INTEGER_RESULT => {
+                let add = |sum: i64, terms: &[i64]| {
+                    terms.iter().fold(sum, |sum, &it| sum.wrapping_add(it))
+                };
+                self.reduce_rows(
+                    &self.tables.integer_result,
+                    (table, column),
+                    &integers[from],
+                    add,
+                );
+            }
+            At::Row(_, column) => {
+                let add = |sum: T, terms: &[T]| sum + sum_of(terms);
+                self.reduce_rows(&self.tables.results[table], (table, column), &reals[from], add);
+            }
+        }
+    }
+
+    /// The rows start as zeros.
+    #[inline(always)]
+    fn reduce_rows<V: Pod + PartialOrd>(
+        &self,
+        all: &Scattered<V>,
+        (table, column): (Table, u32),
+        values: &[V],
+        add: impl Fn(V, &[V]) -> V,
+    ) {
+        for Segment { query, pairs, starts_row } in &self.segments {
+            let place = query * self.pass.widths[table] + column as usize;
+            // SAFETY: one thread has all of a query's pairs, and each query has an index of its own.
+            let result = unsafe { &mut all.row(place..place + 1)[0] };
+            let Some(ids) = self.pass.pair_id else {
+                *result = add(*result, &values[pairs.clone()]);
+                continue;
+            };
+            let mut winner = starts_row.then_some(pairs.start);
+            let mut best = winner.map_or(*result, |pair| values[pair]);
+            for pair in pairs.clone() {
+                let value = values[pair];
+                let beats =
+                    if self.pass.reduce == Reduce::Max { value > best } else { value < best };
+                // NaN beats any number.
+                if beats || value.partial_cmp(&value).is_none() {
+                    (winner, best) = (Some(pair), value);
+                }
+            }
+            *result = best;
+            if let Some(pair) = winner.filter(|_| table == RESULT) {
+                let id = self.registers.integers[self.steps.registers[ids as usize]][pair];
+                // SAFETY: as above.
+                unsafe { self.tables.winners.row(place..place + 1)[0] = id };
+            }
+        }
+    }
+}
+
+/// In an order that depends only on their number.
+#[inline(always)]
+fn sum_of<T: Real>(terms: &[T]) -> T {
+    let ((chunks, rest), mut lanes) = (terms.as_chunks::<8>(), [T::zero(); 8]);
+    for chunk in chunks {
+        for (lane, &term) in lanes.iter_mut().zip(chunk) {
+            *lane = *lane + term;
+        }
+    }
+    let [a, b, c, d, e, f, g, h] = lanes;
+    let mut sum = ((a + e) + (c + g)) + ((b + f) + (d + h));
+    for &term in rest {
+        sum = sum + term;
+    }
+    sum
+}
