@@ -110,11 +110,25 @@ def map_operators(keys):
     return [*results, ops.hashmap_size(*state)]
 
 
+def pair_function(module, points):
+    """The backward operator too, with the program of a call that was made before."""
+    search = points, 0.2, None, None, None, None, False, None, [1], None
+    program, tables = next(iter(module._traced.values()))[0], [None] * 7
+    return [
+        module(points, 0.2),
+        ops._neighbor_reduce_backward(
+            *search, program, "sum", *tables, points[:, :0].long(), points, "1000000"
+        ),
+    ]
+
+
 class Everything(torch.nn.Module):
     def __init__(self, device):
         super().__init__()
         layout = [torch.float32, torch.int64], [3, ()]
         self.map = sh.HashMap(300, torch.int32, 3, *layout, device, grow=False)
+        self.sums = sh.NeighborReduce(torch.exp)
+        self.sums(torch.zeros(1, 3), 1.0)
 
     def forward(self, points, batch, keys, splits):
         return [
@@ -124,6 +138,7 @@ class Everything(torch.nn.Module):
             *backward_operators(points, batch),
             *open3d_table(points, splits),
             *map_operators(keys),
+            *pair_function(self.sums, points),
             *self.map.assign(keys[:50], [points[:50], batch[:50]]),
             *self.map.lookup(keys, -1),
         ]

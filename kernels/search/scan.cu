@@ -15,7 +15,7 @@ WALK_KERNEL(8) scan_in_order(Launch launch) {
     const Query query = of_lane(own, owner);
     const Row row(launch, query.index);
     const u32 begin = of_lane(own_run.begin, owner), end = of_lane(own_run.end, owner);
-    const u32 length = row_length(rows, query.index), needed = needed_for(length);
+    const u32 length = row_length(rows, query.index), needed = needed_for(rows, length);
     u32 found = 0;
     bool gives_up = false;
     for (u32 first = begin; first < end && found < needed && !gives_up; first += SCAN_PIECE) {

@@ -19,8 +19,8 @@ DEVICE T block_least(T value) {
 }
 
 DEVICE u32 sampled(u32 number, u32 count) {
-  u32 mixed = (number + 1) * SAMPLE_STRIDE;
-  mixed = (mixed ^ mixed >> 15) * SAMPLE_STRIDE;
+  u32 mixed = (number + 1) * GOLDEN_WORD;
+  mixed = (mixed ^ mixed >> 15) * GOLDEN_WORD;
   return __umulhi(mixed, count);
 }
 

@@ -4,7 +4,7 @@
 
 #include "points.cuh"
 
-DEVICE u32 folded(i64 item) { return (u32)item ^ (u32)((u64)item >> 32); }
+DEVICE u32 folded(i64 item) { return (u32)item + (u32)(item >> 32) * GOLDEN_WORD; }
 
 DEVICE u32 step_on_axis(f64 offset) {
   const f64 size = fabs(offset);

@@ -14,7 +14,7 @@ template <class Best>
 DEVICE u32 descend(const Launch& launch, const Query& query, u32 home, Best& best) {
   const DeviceWalk& walk = launch.walk;
   const Source& tree = launch.source;
-  const u32 needed = needed_for(best.length);
+  const u32 needed = needed_for(launch.sink.rows, best.length);
   // For each level above, the boxes that have not been entered.
   __shared__ Neighbor waiting[MAX_LEVELS][WALK_THREADS];
   Cursor at(tree);

@@ -17,21 +17,22 @@ constexpr u32 MAX_LEAVES = 160 + 2 * PLACES;
 
 struct OwnRow {
   const Views views;
-  const u32 length;
+  const u32 length, needed;
   // Unused places hold zeros. By index, each entry is one more, so that none ties with them.
   Neighbor kept[PLACES];
   u32 held = 0, found = 0;
 
   DEVICE OwnRow(const Launch& launch, const Query& query)
       : views(launch.space, query.index),
-        length(query.exists ? row_length(launch.sink.rows, query.index) : 0) {
+        length(query.exists ? row_length(launch.sink.rows, query.index) : 0),
+        needed(needed_for(launch.sink.rows, length)) {
 #pragma unroll
     for (u32 i = 0; i < PLACES; ++i) kept[i] = either(i + length < PLACES, {}, Neighbor::none());
   }
 
   // What does not precede it tells nothing more about the row.
   DEVICE Neighbor bound() const {
-    return either(found < needed_for(length), Neighbor::none(), at(PLACES - 1));
+    return either(found < needed, Neighbor::none(), at(PLACES - 1));
   }
 
   DEVICE void take(Neighbor fresh) {

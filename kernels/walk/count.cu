@@ -6,8 +6,6 @@
 // Short runs would contend for the total, and even too many of them are counted quickly.
 constexpr u32 REPORTED = 4096;
 constexpr u32 TOO_MANY = 1u << 31;
-// The slots of a long run that are tested before the cap is looked at again.
-constexpr u32 CAPPED_PIECE = 512;
 
 struct Counter {
   const Launch& launch;
@@ -29,14 +27,9 @@ struct Counter {
 
   DEVICE bool long_run(u32 owner, const Query& owners, Run run) {
     u32 hits = 0;
-    const u32 cap = launch.sink.cap, before = of_lane(found, owner);
-    const u32 piece = cap == ~0u ? run.end - run.begin : CAPPED_PIECE;
-    for (u32 first = run.begin; first < run.end && before + hits <= cap; first += piece) {
-      u32 own = 0;
-      test_together<256 / REAL_BITS>(launch, owners, {first, min(first + piece, run.end)},
-                                     [&](bool hit, u32, const Record&) { own += hit; });
-      hits += of_lane(warp_inclusive_sum(own), WARP_SIZE - 1);
-    }
+    test_together<256 / REAL_BITS>(launch, owners, run,
+                                   [&](bool hit, u32, const Record&) { hits += hit; });
+    hits = of_lane(warp_inclusive_sum(hits), WARP_SIZE - 1);
     if (lane_id() == owner) found += hits;
     if (hits >= REPORTED) return of_lane(lane_id() > 0 || report(hits), 0);
     if (HAS_VIEWS && lane_id() == owner) unreported += hits;
@@ -62,6 +55,8 @@ WALK_KERNEL(8) count_neighbors(Launch launch) {
     return;
   }
   Task task(launch);
+  const bool is_left = !SPLIT && count.budget && candidates_of(launch, task.query) > count.budget;
+  if (is_left) task.query.is_active = false, count.status->was_crowded = 1;
   Counter counter = {launch, task.query};
   visit(launch, task, counter);
   // The fill loads one mask ahead, and so one past the last.
@@ -69,7 +64,7 @@ WALK_KERNEL(8) count_neighbors(Launch launch) {
 
   const u32 number = task_number(launch.walk), index = task.query.index, found = counter.found;
   if (!SPLIT) {
-    if (task.query.exists) count.of_queries[index] = found;
+    if (task.query.exists) count.of_queries[index] = is_left ? OPEN_ROW : found;
     return;
   }
   if (number < launch.walk.task_count && count.of_tasks) count.of_tasks[number] = found;

@@ -39,8 +39,10 @@ DEVICE u32 row_length(const KeptRows& rows, u32 query) {
   return RAGGED ? rows.row_splits[query + 1] - rows.row_splits[query] : rows.k;
 }
 
-// The neighbours that tell all about a row: those it keeps, and one if it can be truncated.
-DEVICE u32 needed_for(u32 length) { return length + !RAGGED; }
+// The neighbours that tell all about a row: those it keeps or counts, and one that truncates it.
+DEVICE u32 needed_for(const KeptRows& rows, u32 length) {
+  return RAGGED ? length : max(rows.most_counted, length + 1);
+}
 
 DEVICE void skip_unless_open(const KeptRows& rows, Query& query) {
   if (query.exists && rows.gate.word && rows.counts[query.index] != OPEN_ROW) {
@@ -55,6 +57,6 @@ DEVICE void leave_open(const KeptRows& rows, Query& query) {
 }
 
 DEVICE void close_row(const KeptRows& rows, u32 query, u32 found) {
-  rows.counts[query] = min(found, rows.k);
+  rows.counts[query] = min(found, rows.most_counted);
   if (!RAGGED) rows.truncated[query] = found > rows.k;
 }

@@ -166,20 +166,15 @@ struct Keeper {
   }
 };
 
-DEVICE bool is_crowded(const Launch& launch, const Query& query) {
-  Runs runs(launch, query);
-  u32 candidates = 0;
-  for (Run run; runs.next(run);) candidates += run.end - run.begin;
-  return candidates > launch.sink.budget;
-}
-
 WALK_KERNEL_OF(8, 4) keep_nearest(Launch launch) {
   const KeptRows& rows = launch.sink.rows;
   if (!HAS_VIEWS && is_shut(rows.gate)) return;
   Task task(launch);
   if (!HAS_VIEWS) {
     skip_unless_open(rows, task.query);
-    if (rows.is_any_open && is_crowded(launch, task.query)) leave_open(rows, task.query);
+    if (rows.is_any_open && candidates_of(launch, task.query) > launch.sink.budget) {
+      leave_open(rows, task.query);
+    }
   }
   const bool packs = HAS_VIEWS && task.end_view <= 1u << (32 - SLOT_BITS) &&
                      launch.walk.records.count < 1u << SLOT_BITS;

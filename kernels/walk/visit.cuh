@@ -104,6 +104,14 @@ DEVICE void test_together(const Launch& launch, const Query& query, Run run, Tak
   }
 }
 
+// The slots that a query with one view would test.
+DEVICE u32 candidates_of(const Launch& launch, const Query& query) {
+  Runs runs(launch, query);
+  u32 candidates = 0;
+  for (Run run; runs.next(run);) candidates += run.end - run.begin;
+  return candidates;
+}
+
 // What of a run is this task's.
 DEVICE Run own_part(const DeviceWalk& walk, const Task& task, Run run) {
   // These bounds are for a damaged table.

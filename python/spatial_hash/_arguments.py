@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# As a radius, only a tensor of one element is a number.
+# As a radius, a vector is the function's own to handle.
 _RADIUS = float | int | Tensor
 _NUMBERS = (float, int, bool, float | None, int | None, _RADIUS)
 _NAMES = {
@@ -78,7 +78,7 @@ def for_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     def traced(*arguments: Any, **keywords: Any) -> Any:
         for position, name, is_radius in numbers:
             value = arguments[position] if position < len(arguments) else keywords.get(name)
-            if is_radius and isinstance(value, Tensor) and value.numel() != 1:
+            if is_radius and isinstance(value, Tensor) and value.dim() == 1:
                 continue
             # To the compiler, a NumPy scalar is an array.
             if isinstance(value, (Tensor, np.ndarray)):

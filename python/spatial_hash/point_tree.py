@@ -72,7 +72,7 @@ class PointTree(StoredPoints):
         Args:
             radius: farther points are no neighbours. A number, or a tensor ``[Q]``.
         """
-        number, radii = split_radius(radius)
+        number, radii = split_radius(radius, self._points, queries)
         index, counts, distances, truncated = torch.ops.spatial_hash._knn(
             self._built_points(), k, queries, self._batch, query_batch, metric, exclude_self,
             squared, index_dtype, self._table, None if number == math.inf else number, radii,

@@ -34,10 +34,14 @@ class NearestNeighbors(NamedTuple):
     truncated: Tensor
 
 
-def split_radius(radius: float | int | Tensor) -> tuple[float, Tensor | None]:
+def split_radius(
+    radius: float | int | Tensor, points: Tensor, queries: Tensor | None, cell: Tensor | None = None
+) -> tuple[float, Tensor | None]:
     """As operators take it: a number, and in its place a radius for each query."""
     if isinstance(radius, Tensor):
-        if radius.numel() != 1:
+        rows = (points if queries is None else queries).shape[:1]
+        is_of_each = radius.shape == rows and radius.device == points.device and cell is None
+        if is_of_each or radius.numel() != 1:
             return 0.0, radius
         return float(radius.detach()), None
     if isinstance(radius, int):
@@ -69,8 +73,8 @@ def radius_search(
         points: ``[N, D]`` with D of 1 to 3, float32 or float64. Half types are computed and
             returned as float32. A point with NaN or infinity is in no pair.
         radius: a number, positive and finite, or a tensor ``[Q]``. In that, 0 finds coincident
-            points if ``inclusive``, infinity all finite ones, and a negative radius or NaN none. A
-            tensor of one element is a number.
+            points if ``inclusive``, infinity all finite ones, and a negative radius or NaN none. Any
+            other tensor of one element is a number.
         queries: ``[Q, D]``, like ``points``. By default the points themselves.
         batch: an integer for each point, in any order. Neighbours share it.
         query_batch: the same for ``queries``. With ``queries``, give both or neither.
@@ -91,7 +95,7 @@ def radius_search(
         ``(index, row_splits, distances)``. Query ``q`` has the neighbours
         ``index[row_splits[q]:row_splits[q + 1]]``.
     """
-    number, radii = split_radius(radius)
+    number, radii = split_radius(radius, points, queries)
     index, row_splits, distances = torch.ops.spatial_hash._radius_search_v2(
         points, number, queries, batch, query_batch, metric, inclusive, exclude_self,
         return_distances, squared, sort, index_dtype, None, 0.0, radii, point_radii,
@@ -119,7 +123,7 @@ def radius_knn(
     padded ``index`` with :func:`gather`. The distances are differentiable in ``points`` and
     ``queries``, with gradient 0 at distance 0 and at padding.
 
-    Its time follows ``k``, however many points a ball holds.
+    A crowded ball costs about what its first ``k`` points do.
 
     Args:
         radius: as in :func:`radius_search`, but the number may be infinite.
@@ -132,7 +136,7 @@ def radius_knn(
         ``(index, counts, distances, truncated)``. ``index`` and ``distances`` are ``[Q, k]``,
         padded with -1 and infinity, and ``truncated`` is true where more were within the radius.
     """
-    number, radii = split_radius(radius)
+    number, radii = split_radius(radius, points, queries)
     index, counts, distances, truncated = torch.ops.spatial_hash._radius_knn_v2(
         points, number, k, queries, batch, query_batch, metric, inclusive, exclude_self, keep,
         squared, None, 0.0, radii,
@@ -204,7 +208,7 @@ def radius_count(
         int32 ``[Q]``, the lengths of the rows that :func:`radius_search` gives.
     """
     flags, pbc_tensor = axis_flags(pbc)
-    number, radii = split_radius(radius)
+    number, radii = split_radius(radius, points, queries, cell)
     counts: Tensor = torch.ops.spatial_hash._radius_count(
         points, number, queries, batch, query_batch, metric, inclusive, exclude_self, cell, flags,
         pbc_tensor, radii,

@@ -13,7 +13,9 @@ use crate::search::capped::{self, Search};
 use crate::segments::edges::edge_index;
 use crate::torch::{Call, Operator, TensorExt, empty};
 use crate::walk::cpu::{Coordinate, HostSpace, Query};
-use crate::walk::{self, Ball, Exclude, Keeping, Lowest, Metric, OPEN, PairLimit, Radii, Space};
+use crate::walk::{
+    self, Ball, Cap, Exclude, Keeping, Lowest, Metric, OPEN, PairLimit, Radii, Space,
+};
 
 pub const OPERATORS: &[Operator] = &[Operator {
     // The result is int64 [2, E]: the query and the point, ascending.
@@ -166,7 +168,9 @@ fn first_within(call: &Call) -> Result<Vec<Tensor>> {
 fn lowest(search: Search<impl Space>, most: usize) -> Result<Tensor> {
     let cells = Cells::build(search.points, search.ball.reach)?;
     let limit = PairLimit::new(MAX_PAIRS, BYTES_PER_PAIR, search.points.device);
-    let Lowest { splits, mut index, is_filled } = search.walk(&cells)?.lowest(most, limit)?;
+    let budget = search.budget_of(32 * most + 256, false);
+    let cap = Cap { most, budget, count_open: &|counts| search.descend(counts) };
+    let Lowest { splits, mut index, is_filled } = search.walk(&cells)?.lowest(cap, limit)?;
     if is_filled {
         drop(cells);
     } else {

@@ -80,21 +80,30 @@ impl<P: Space> Search<'_, P> {
             let cells = Cells::build(&points, self.ball.reach)?;
             self.walk(&cells)?.keep(keeping, self.budget(keeping, false))?;
         }
-        if !keeping.is_done() {
-            let tree = Tree::build(&points, None, keeping.gate())?;
-            descend::descend(&self.walk(&tree)?, keeping)?;
-        }
-        Ok(())
+        Search { points: &points, ..*self }.descend(keeping)
     }
 
-    /// The most candidates for which cells beat the tree, or `None` if they always do.
+    /// The last turn.
+    pub fn descend(&self, keeping: &mut Keeping) -> Result<()> {
+        if keeping.is_done() {
+            return Ok(());
+        }
+        descend::descend(&self.walk(&Tree::build(self.points, None, keeping.gate())?)?, keeping)
+    }
+
     fn budget(&self, keeping: &Keeping, are_stored: bool) -> Option<usize> {
-        let (points, queries) = (self.points.count, self.query_count().max(1));
         // By index, no box is ruled out for being far.
         let of_query = match keeping.order {
             Order::Distance => (8 * keeping.k + 192).min(2048),
             Order::Index => (32 * keeping.k + 256).min(4096),
         };
+        self.budget_of(of_query, are_stored)
+    }
+
+    /// The most candidates for which cells beat the tree, or `None` if they always do. `of_query` is
+    /// what the tree would take for a query, in candidates.
+    pub fn budget_of(&self, of_query: usize, are_stored: bool) -> Option<usize> {
+        let (points, queries) = (self.points.count, self.query_count().max(1));
         let budget = of_query.max((TREE_COST * points / queries).min(MAX_BUDGET));
         // A few queries in a large grid must not pay even for a tree that is not built.
         let is_small =

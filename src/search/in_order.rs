@@ -142,8 +142,7 @@ fn scan_on_cpu<T: Coordinate>(
                 let neighbors = slots.iter().map(|&slot| host.neighbor(slot, &query));
                 keys.extend(neighbors.map(|(measure, index)| T::key(measure, index)));
             }
-            let is_truncated = keys.len() > row.length();
-            row.write(&keys, is_truncated);
+            row.write(&keys, keys.len());
         }
     })
 }

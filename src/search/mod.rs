@@ -51,12 +51,13 @@ pub const OPERATORS: &[Operator] = &[
         waits: true,
         run: radius_search,
     },
-    // With `clouds`, the points and the queries are each that many items of one size, in order.
+    // With `clouds`, the points and the queries are each as many items as it has rows, of one size
+    // and in order. A trace would fix an integer.
     Operator {
         schema: "_radius_knn_v2(Tensor points, float radius, int k, Tensor? queries, Tensor? batch, \
                  Tensor? query_batch, str metric, bool inclusive, bool exclude_self, str keep, \
                  bool squared, Tensor? cells=None, float cell_width=0.0, Tensor? radii=None, \
-                 SymInt clouds=1) \
+                 Tensor? clouds=None) \
                  -> (Tensor index, Tensor counts, Tensor distances, Tensor truncated)",
         waits: false,
         run: radius_knn,

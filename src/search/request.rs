@@ -116,10 +116,12 @@ impl Request {
     }
 
     pub fn clouds(&self, call: &Call) -> Result<usize> {
-        let clouds: i64 = call.get("clouds").unwrap_or(1);
+        let clouds: i64 = optional(call, "clouds")
+            .and_then(|it| it.shape().first())
+            .map_or(1, |&rows| rows.max(1));
         let counts = [self.points.count, self.search().query_count()];
         ensure!(
-            clouds > 0 && counts.iter().all(|count| count % clouds as usize == 0),
+            counts.iter().all(|count| count % clouds as usize == 0),
             "clouds must divide the numbers of points and queries, {counts:?}, got {clouds}"
         );
         let is_alone = !self.points.is_batched() && optional(call, "cells").is_none();

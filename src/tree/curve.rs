@@ -26,7 +26,7 @@ shared_constants! {
     const MAX_GAPS: u32 = 1 << 14;
     const SPLITTER_BITS: u32 = 9;
     pub const SPLITTERS: usize = 1 << SPLITTER_BITS;
-    const SAMPLE_STRIDE: u32 = 0x9e37_79b9;
+    const GOLDEN_WORD: u32 = 0x9e37_79b9;
     const TURN_COUNT: usize = 24 * 64;
 }
 
@@ -68,7 +68,7 @@ pub fn declare_turns(declarations: &mut Declarations) {
 /// What a box holds of an item. Items that share it are told apart point by point.
 #[inline(always)]
 pub fn folded(item: i64) -> u32 {
-    item as u32 ^ (item >> 32) as u32
+    (item as u32).wrapping_add(((item >> 32) as u32).wrapping_mul(GOLDEN_WORD))
 }
 
 kernel_struct! {
@@ -87,8 +87,8 @@ unsafe impl Zeroable for Frame {}
 unsafe impl Pod for Frame {}
 
 fn sampled(number: usize, count: usize) -> usize {
-    let mixed = (number as u32 + 1).wrapping_mul(SAMPLE_STRIDE);
-    ((mixed ^ mixed >> 15).wrapping_mul(SAMPLE_STRIDE) as usize * count) >> 32
+    let mixed = (number as u32 + 1).wrapping_mul(GOLDEN_WORD);
+    ((mixed ^ mixed >> 15).wrapping_mul(GOLDEN_WORD) as usize * count) >> 32
 }
 
 impl Frame {

@@ -97,8 +97,8 @@ fn descend_on_cpu<T: Coordinate>(
             }
             packet.descend(are_points);
             for (row, best) in writers.drain(..).zip(packet.finish()) {
-                let is_truncated = best.found > row.length();
-                row.write(best.in_order(), is_truncated);
+                let found = best.found;
+                row.write(best.in_order(), found);
             }
         }
     })

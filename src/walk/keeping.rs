@@ -54,6 +54,8 @@ pub(super) enum OpenRows {
 pub struct Keeping {
     pub rows: Nearest,
     pub k: usize,
+    /// Where the rows' counts stop. It is at least `k`.
+    pub(super) most_counted: usize,
     pub order: Order,
     pub(super) report: Report,
     /// For *ragged* rows, which have neither padding nor distances.
@@ -64,7 +66,13 @@ pub struct Keeping {
 impl Keeping {
     pub fn new(rows: Nearest, order: Order, report: Report) -> Self {
         let k = rows.index.size()[1] as usize;
-        Self { rows, k, order, report, splits: None, open: OpenRows::All }
+        Self { rows, k, most_counted: k, order, report, splits: None, open: OpenRows::All }
+    }
+
+    /// Only for the counts, up to `most`. The nearest neighbour is kept since it ends a walk soonest.
+    pub(super) fn counting(points: &Cloud, rows: usize, most: usize) -> Result<Self> {
+        let rows = Nearest::new(points, [rows, 1], Kind::Int)?;
+        Ok(Self { most_counted: most, ..Self::new(rows, Order::Distance, Report::Measure) })
     }
 
     /// The lowest indices, in the rows of a count that had the cap `k`.
@@ -77,7 +85,15 @@ impl Keeping {
             truncated: result(&[0], Kind::Bool, device)?,
         };
         let (splits, open) = (Some(splits.shallow_clone()), OpenRows::All);
-        Ok(Self { rows, k, order: Order::Index, report: Report::Measure, splits, open })
+        Ok(Self {
+            rows,
+            k,
+            most_counted: k,
+            order: Order::Index,
+            report: Report::Measure,
+            splits,
+            open,
+        })
     }
 
     /// As far as the host knows.

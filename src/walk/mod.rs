@@ -161,12 +161,21 @@ impl Lists {
     }
 }
 
+/// The most neighbours of a query.
+#[derive(Clone, Copy)]
+pub struct Cap<'a> {
+    pub most: usize,
+    /// A query with more candidates is *crowded*, and left to `count_open`.
+    pub budget: Option<usize>,
+    pub count_open: &'a dyn Fn(&mut Keeping) -> Result<()>,
+}
+
 /// Rows that a cap may have cut.
 pub struct Lowest {
     pub splits: Tensor,
     /// Int32, ascending in each row.
     pub index: Tensor,
-    /// Otherwise the count stopped early, and the rows are left to a [`Keeping`].
+    /// Otherwise the rows are left to a [`Keeping`].
     pub is_filled: bool,
 }
 
@@ -233,11 +242,11 @@ impl<'a, S: Source, P: Space> Walk<'a, S, P> {
         }
     }
 
-    /// The `most` lowest indices of each row. It waits.
-    pub fn lowest(&self, most: usize, limit: PairLimit) -> Result<Lowest> {
+    /// The lowest indices of each row. It waits.
+    pub fn lowest(&self, cap: Cap, limit: PairLimit) -> Result<Lowest> {
         match self.points().device {
-            Device::Cpu => with_real!(self.points(), cpu::lowest(self, most, limit)),
-            _ => self.lowest_on_gpu(most, limit),
+            Device::Cpu => with_real!(self.points(), cpu::lowest(self, cap, limit)),
+            _ => self.lowest_on_gpu(cap, limit),
         }
     }
 

@@ -13,7 +13,7 @@ from neighbor_reference import within_radius
 from search.scenes import SCENES, assert_rows, scene
 from spatial_hash import HashGrid, knn, radius_knn
 from spatial_hash.compat import pytorch3d, torch_cluster
-from support import assert_identical, no_waiting, threads
+from support import assert_identical, needs_torchscript, no_waiting, threads
 
 # Three levels of boxes, and too many pairs for a GPU to leave to the cells.
 LARGE = 40_000
@@ -68,8 +68,8 @@ def test_knn_equals_brute_force(
 ):
     torch.manual_seed(seed)
     points, options = scene(name, count, device, dims, dtype), {"squared": seed % 5 == 0}
-    # Two of the items differ only in bits that a box does not hold.
-    items = torch.tensor([-7, 1, 1 << 32, 1 << 62], device=device)
+    # Two of the items are the same to a box.
+    items = torch.tensor([-7, 0x9E3779B9, 1 << 32, 1 << 62], device=device)
     if batched:
         options["batch"] = items[torch.randint(3, (count,))]
     if seed % 2:
@@ -147,6 +147,14 @@ def test_the_drop_ins_keep_the_lowest_of_crowded_balls(device, width, cap, batch
         within = (points - queries[row]).square().sum(1) < 3.5**2
         within &= (batch == batch[10 * row]) | (not batched)
         assert index[rows == row].tolist() == within.nonzero()[:cap, 0].tolist()
+
+
+def test_a_drop_in_counts_short_rows_beside_a_crowd(device):
+    points = 1e-3 * torch.rand(LARGE, 3, device=device)
+    points[20:] += torch.tensor([0.08, 0.08, 0], device=device)
+    neighbors, centres = torch_cluster.radius_graph(points, 0.1, max_num_neighbors=30)
+    assert centres.bincount().tolist() == [19] * 20 + [30] * (LARGE - 20)
+    assert neighbors[-30:].tolist() == list(range(20, 50))
 
 
 @pytest.mark.parametrize(("clouds", "count"), [(1, LARGE), (3, 10_000), (5, 700), (4, 1)])
@@ -251,3 +259,22 @@ def test_bad_input_is_named(device, change, message):
     moved = {name: it.to(device) if torch.is_tensor(it) else it for name, it in arguments.items()}
     with pytest.raises(RuntimeError, match=message):
         knn(**moved)
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_recorded_ball_query_serves_other_sizes(device):
+    class Query(torch.nn.Module):
+        def forward(self, queries, points):
+            return pytorch3d.ball_query(queries, points, K=4, radius=0.4).idx
+
+    def inputs(clouds, count):
+        return torch.rand(clouds, 20, 3, device=device), torch.rand(clouds, count, 3, device=device)
+
+    any_size = torch.export.Dim.DYNAMIC
+    exported = torch.export.export(
+        Query(), inputs(2, 30), dynamic_shapes=[{0: any_size}, {0: any_size, 1: any_size}]
+    )
+    for recorded in (torch.jit.trace(Query(), inputs(2, 30)), exported.module()):
+        for given in (inputs(4, 30), inputs(1, 7), inputs(3, 1), inputs(2, 0), inputs(0, 5)):
+            assert torch.equal(recorded(*given), Query()(*given))

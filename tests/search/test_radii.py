@@ -84,7 +84,18 @@ def test_a_tensor_of_one_element_is_a_number(device, shape):
     points = torch.rand(40, 3, device=device)
     assert_identical(radius_search(points, torch.full(shape, 0.25)), radius_search(points, 0.25))
     with pytest.raises(RuntimeError, match="radius must be positive"):
-        radius_knn(points, torch.zeros(shape), 2, points[:1])
+        radius_knn(points, torch.zeros(shape), 2, points[:2])
+    compiled = torch.compile(lambda x, r: radius_knn(x * 1, r, 2).index, backend="eager")
+    for radius in (0.25, 0.125):
+        assert torch.equal(
+            compiled(points, torch.full(shape, radius)), radius_knn(points, radius, 2).index
+        )
+
+
+def test_one_query_has_its_own_radius_too(device):
+    points = torch.rand(40, 3, device=device)
+    for radius, count in [(0, 1), (math.inf, 40), (math.nan, 0)]:
+        assert radius_count(points, points.new_tensor([radius]), points[:1]).tolist() == [count]
 
 
 def every_kind(points: torch.Tensor, radii: torch.Tensor):
@@ -104,7 +115,7 @@ def test_scripts_and_whole_graphs(device, scripted):
         prepared = torch.jit.script(every_kind)
     else:
         prepared = torch.compile(every_kind, fullgraph=True, dynamic=True, backend="aot_eager")
-    for count in (60, 90):
+    for count in (60, 90, 1):
         given = torch.rand(count, 3, device=device), torch.rand(count, device=device) / 4
         assert_identical(prepared(*given), every_kind(*given))
 

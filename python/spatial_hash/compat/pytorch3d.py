@@ -58,11 +58,11 @@ def ball_query(
     shape = [clouds, p1.shape[1], K]
     knn: Tensor | None = None
     # The padded search never waits for the device, but takes fewer kinds of arguments.
-    if width <= 3 and 0 < K <= 65536 and 0 < abs(radius) < float("inf") and clouds > 0:
+    if width <= 3 and 0 < K <= 65536 and 0 < abs(radius) < float("inf"):
         # The original sums the squares from left to right, and this search from right to left.
         index, _, dists, _ = torch.ops.spatial_hash._radius_knn_v2(
             points.flip(1), abs(radius), K, queries.flip(1), None, None, "L2", False, False,
-            "first", True, None, 0.0, None, clouds,
+            "first", True, None, 0.0, None, p2,
         )  # fmt: skip
         index, dists = index.view(shape), dists.view(shape).nan_to_num(posinf=0.0)
         if return_nn:
@@ -77,9 +77,12 @@ def ball_query(
         real = torch.float64 if p2.dtype == torch.float64 else torch.float32
         offsets = neighbors.to(real) - p1.unsqueeze(2)
         dists = offsets.masked_fill((index < 0).unsqueeze(3), 0).square().sum(3)
-    if clouds > 1:
-        # It keeps the sign, and so the padding.
-        index = index.fmod(rows) if rows > 1 else index.clamp(max=0)
+    if torch.jit.is_tracing() or torch.compiler.is_compiling() or rows < 2:
+        firsts = torch.arange(clouds, device=p2.device).view(clouds, 1, 1) * rows
+        index = (index - firsts).clamp(min=-1)
+    elif clouds > 1:
+        # One kernel for the same: it keeps the sign, and so the padding.
+        index = index.fmod(rows)
     return KNN(dists, index.long(), knn)
 
 

@@ -112,7 +112,10 @@ class NeighborReduce(torch.nn.Module):
         cells: Tensor | None = None
         if cell is not None and is_tracked(cell):
             cells = _cell_of_each(cell, centres, batch if queries is None else query_batch)
-        (number, radii), (flags, pbc_tensor) = split_radius(radius), axis_flags(pbc)
+        (number, radii), (flags, pbc_tensor) = (
+            split_radius(radius, points, queries, cell),
+            axis_flags(pbc),
+        )
         floats, integers, _ = torch.ops.spatial_hash._neighbor_reduce(
             points, number, radii, queries, batch, query_batch, exclude_self, cell, flags,
             pbc_tensor, program, "sum" if self.reduce == "mean" else self.reduce, other, own, whole,

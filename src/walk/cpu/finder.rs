@@ -36,7 +36,7 @@ pub struct HostWalk<'a, T> {
     tests_each: bool,
     /// A view keeps this many of its neighbours, those with the lowest indices.
     pub(super) cap: usize,
-    /// A view with more candidates is *crowded*, and stops at any `cap` of its neighbours.
+    /// A view with more candidates is *crowded*, and seems to have no neighbour.
     budget: usize,
     pub(super) was_crowded: AtomicBool,
     pub(super) spare_words: usize,
@@ -93,11 +93,9 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
 
     /// Its count notes what the cap keeps, which is less than the result will take.
     pub(super) fn capped(self, cap: usize) -> Self {
-        let (spare_words, budget) = ((self.count * (cap + 2)).min(1 << 25), 32 * cap + 256);
-        Self { cap, budget, must_filter: true, spare_words, ..self }
+        Self { cap, must_filter: true, spare_words: (self.count * (cap + 2)).min(1 << 25), ..self }
     }
 
-    /// For a sink that calls [`Finder::collect_unless_crowded`].
     pub(super) fn with_budget(self, budget: Option<usize>) -> Self {
         Self { budget: budget.unwrap_or(usize::MAX), ..self }
     }
@@ -191,14 +189,7 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
     }
 
     pub fn finder<'b>(&'b self, notes: &'b [u32]) -> Finder<'b, T> {
-        Finder {
-            walk: self,
-            scanner: Scanner::default(),
-            runs: vec![],
-            some: vec![],
-            notes,
-            noted: None,
-        }
+        Finder { walk: self, scanner: Scanner::default(), runs: vec![], notes, noted: None }
     }
 
     /// Whether the scan's own notes name exactly the neighbours.
@@ -264,8 +255,6 @@ pub struct Finder<'a, T: Coordinate> {
     walk: &'a HostWalk<'a, T>,
     scanner: Scanner,
     runs: Vec<Run>,
-    /// The hits of a crowded view.
-    some: Vec<u32>,
     /// What a count noted of this query and the following ones: masks, or for each view its number,
     /// that of its hits, and their slots.
     notes: &'a [u32],
@@ -314,7 +303,8 @@ impl<T: Coordinate> Finder<'_, T> {
         let query = self.walk.looking_from(query, view);
         self.list(&query);
         if self.is_past_budget() {
-            return self.collect_some(&query);
+            self.walk.was_crowded.store(true, Relaxed);
+            return &[];
         }
         self.collect_listed(&query)
     }
@@ -354,29 +344,6 @@ impl<T: Coordinate> Finder<'_, T> {
     fn is_past_budget(&self) -> bool {
         let lengths = self.runs.iter().map(|run| run[1].saturating_sub(run[0]) as usize);
         self.walk.budget < usize::MAX && lengths.sum::<usize>() > self.walk.budget
-    }
-
-    #[cold]
-    fn collect_some(&mut self, query: &Query<T>) -> &[u32] {
-        const PIECE: u32 = 256;
-        let (cap, runs) = (self.walk.cap, std::mem::take(&mut self.runs));
-        let mut some = std::mem::take(&mut self.some);
-        some.clear();
-        let mut pieces = runs.iter().flat_map(|&[begin, end]| {
-            (begin..end).step_by(PIECE as usize).map(move |first| [first, end.min(first + PIECE)])
-        });
-        while some.len() < cap
-            && let Some(piece) = pieces.next()
-        {
-            make_room(&mut some, PIECE as usize);
-            some.extend(self.collect_in(query, piece));
-        }
-        if some.len() >= cap {
-            some.truncate(cap);
-            self.walk.was_crowded.store(true, Relaxed);
-        }
-        (self.runs, self.some) = (runs, some);
-        &self.some
     }
 
     #[inline(always)]

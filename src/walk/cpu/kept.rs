@@ -25,7 +25,7 @@ pub fn keep<T: Coordinate>(
             let k = row.length();
             match finder.collect_unless_crowded(&query) {
                 Some(slots) => {
-                    row.write(ranker.first(&walk, (&query, slots), k, order), slots.len() > k)
+                    row.write(ranker.first(&walk, (&query, slots), k, order), slots.len())
                 }
                 None => row.leave_open(),
             }
@@ -42,6 +42,7 @@ struct Shared<'a, T> {
     truncated: Scattered<'a, u8>,
     splits: Option<&'a [usize]>,
     k: usize,
+    most_counted: usize,
     is_int64: bool,
     report: Report,
     are_all_open: bool,
@@ -73,10 +74,11 @@ impl<T: Coordinate> RowWriter<'_, T> {
         self.shared.ranges(self.query)[0].len() >> u8::from(self.shared.is_int64)
     }
 
-    /// The neighbours that tell all about the row: those it keeps, and one if it can be truncated.
+    /// The neighbours that tell all about the row: those it keeps or counts, and one that truncates it.
     #[inline(always)]
     pub fn needed(&self) -> usize {
-        self.length() + usize::from(self.shared.splits.is_none())
+        let Shared { splits, k, most_counted, .. } = *self.shared;
+        if splits.is_some() { self.length() } else { most_counted.max(k + 1) }
     }
 
     #[inline(always)]
@@ -92,9 +94,10 @@ impl<T: Coordinate> RowWriter<'_, T> {
         }
     }
 
-    /// `keys` are in the row's order, and those beyond its length are dropped.
+    /// `keys` are in the row's order, and those beyond its length are dropped. `found` may
+    /// stop at [`Self::needed`].
     #[inline(always)]
-    pub fn write(mut self, keys: &[T::Key], is_truncated: bool) {
+    pub fn write(mut self, keys: &[T::Key], found: usize) {
         let (shared, kept) = (self.shared, keys.len().min(self.length()));
         let [index, distances, truncated] = shared.ranges(self.query);
         // SAFETY: as in `count`.
@@ -115,9 +118,9 @@ impl<T: Coordinate> RowWriter<'_, T> {
             distances.iter_mut().skip(kept).for_each(|it| *it = T::infinity());
         }
         if let [flag] = truncated {
-            *flag = is_truncated.into();
+            *flag = (found > shared.k).into();
         }
-        *self.count() = kept as u32;
+        *self.count() = found.min(shared.most_counted) as u32;
     }
 }
 
@@ -149,7 +152,7 @@ impl<'a, T: Coordinate> Iterator for Rows<'a, T> {
             if row.length() > 0 {
                 return Some((walk.query_at(position), row));
             }
-            row.write(&[], false);
+            row.write(&[], 0);
         }
     }
 }
@@ -169,6 +172,7 @@ impl<T: Coordinate> HostWalk<'_, T> {
             truncated: Scattered::new(&mut rows.truncated)?,
             splits: keeping.splits.as_ref().map(TensorExt::as_slice).transpose()?,
             k: keeping.k,
+            most_counted: keeping.most_counted,
             report: keeping.report,
             are_all_open: matches!(keeping.open, OpenRows::All),
             is_any_open: AtomicBool::new(false),

@@ -13,7 +13,8 @@ use crate::cpu::{Scattered, make_room};
 use crate::torch::{TensorExt, empty};
 use crate::walk::records::index_of;
 use crate::walk::{
-    Counting, Exclude, Listing, Lists, Lowest, Order, PairLimit, Report, Source, Space, Walk,
+    Cap, Counting, Exclude, Keeping, Listing, Lists, Lowest, Order, PairLimit, Report, Source,
+    Space, Walk,
 };
 
 pub fn order_queries<T: Coordinate>(
@@ -71,18 +72,25 @@ pub fn lists<T: Coordinate>(
 
 pub fn lowest<T: Coordinate>(
     walk: &Walk<impl Source, impl Space>,
-    most: usize,
+    cap: Cap,
     limit: PairLimit,
 ) -> Result<Lowest> {
     let listing = Listing { index_kind: Kind::Int, distances: None, order: Some(Order::Index) };
-    let host = HostWalk::<T>::new(walk)?.capped(most);
+    let host = HostWalk::<T>::new(walk)?.capped(cap.most).with_budget(cap.budget);
     let counted = host.count(Counting { limit, by_query: true })?;
-    let mut lists = Lists::new(walk.points(), counted.pairs, listing)?;
-    let is_filled = !host.was_crowded.load(Relaxed);
-    if is_filled {
+    if !host.was_crowded.load(Relaxed) {
+        let mut lists = Lists::new(walk.points(), counted.pairs, listing)?;
         host.fill_lists::<u32>(&counted, listing, &mut lists)?;
+        return Ok(Lowest { splits: counted.splits, index: lists.index, is_filled: true });
     }
-    Ok(Lowest { splits: counted.splits, index: lists.index, is_filled })
+
+    drop(counted);
+    let mut keeping = Keeping::counting(walk.points(), host.count, cap.most)?;
+    walk.keep(&mut keeping, cap.budget)?;
+    (cap.count_open)(&mut keeping)?;
+    let splits = keeping.rows.counts.f_cumsum(0, Kind::Int64)?.f_constant_pad_nd([1, 0])?;
+    let pairs = limit.check(splits.as_slice()?[host.count])?;
+    Ok(Lowest { splits, index: Lists::new(walk.points(), pairs, listing)?.index, is_filled: false })
 }
 
 impl<T: Coordinate> HostWalk<'_, T> {

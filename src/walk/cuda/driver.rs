@@ -10,7 +10,8 @@ use super::{FULL_WARPS, MANY_WARPS, SpaceOnGpu, sink};
 use crate::cuda::{DevicePtr, kernel_struct, shared_constants};
 use crate::segments::DeviceRows;
 use crate::torch::{TensorExt, empty, number};
-use crate::walk::{Counting, Listing, Lists, PairLimit, Report, Source, Space, Walk};
+use crate::walk::keeping::{self, OpenRows};
+use crate::walk::{Cap, Counting, Keeping, Listing, Lists, PairLimit, Report, Source, Space, Walk};
 
 /// Few walks make more masks than this.
 const MAX_MASKS: usize = 32;
@@ -34,6 +35,8 @@ kernel_struct! {
         pub longest: u64,
         /// The pairs that a cap keeps.
         pub kept: u64,
+        /// The gate of the walk that counts the crowded queries.
+        pub was_crowded: u64,
     }
 }
 
@@ -41,6 +44,7 @@ impl Status {
     const WORDS: usize = size_of::<Self>() / 8;
     const FAULT_WORD: usize = offset_of!(Self, fault) / 8;
     const LONGEST_WORD: usize = offset_of!(Self, longest) / 8;
+    const CROWDED_WORD: usize = offset_of!(Self, was_crowded) / 8;
     const KEPT_WORD: usize = offset_of!(Self, kept) / 8;
 }
 
@@ -73,7 +77,7 @@ impl Masks {
 }
 
 kernel_struct! {
-    pub struct Count {
+    pub struct Count: keeping::constants {
         /// Where tasks are split these may be null, and the first starts as zeros.
         of_queries: DevicePtr<u32>,
         of_tasks: DevicePtr<u32>,
@@ -81,8 +85,8 @@ kernel_struct! {
         status: DevicePtr<Status>,
         masks: Masks,
         most_pairs: u64,
-        /// A task may stop once it has found more.
-        cap: u32,
+        /// Unless it is zero, a query with more candidates gets the count of an open row.
+        budget: u32,
     }
 }
 
@@ -157,8 +161,8 @@ impl Counted {
 }
 
 impl<S: Source, P: Space> Walk<'_, S, P> {
-    /// It may give up, and leave short rows, once it is past the limit or the cap.
-    pub fn count_on_gpu(&self, counting: Counting, cap: Option<usize>) -> Result<Counted> {
+    /// It may give up, and leave short rows, once it is past the limit.
+    pub fn count_on_gpu(&self, counting: Counting, cap: Option<Cap>) -> Result<Counted> {
         let (device, queries) = (self.points().device, self.query_count());
         let (stream, tasks) = (self.stream()?, self.tasks()?);
         let mut scans =
@@ -175,8 +179,15 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
         let per_task = (self.spare_words() / tasks.count.max(1)).min(MAX_MASKS);
         let masks = empty(&[per_task, tasks.count], Kind::Int, device)?;
 
-        let [of_queries, of_tasks] = [&by_query, &by_task]
+        let [mut of_queries, of_tasks] = [&by_query, &by_task]
             .map(|it| it.as_ref().map_or(DevicePtr::NULL, |it| it.1.own_lengths()));
+        // Queries that are split are few, and the whole device counts each.
+        let budget = cap.and_then(|cap| cap.budget).filter(|_| !tasks.are_split);
+        let counts = cap
+            .filter(|_| budget.is_some())
+            .map(|cap| Keeping::counting(self.points(), queries, cap.most));
+        let mut counts = counts.transpose()?;
+        of_queries = counts.as_ref().map_or(of_queries, |it| DevicePtr::of(&it.rows.counts));
         let may_miss_rows = self.source.is_untrusted() && self.queries.is_none();
         if by_query.is_some() && (tasks.are_split || may_miss_rows) {
             stream.zero(of_queries, queries)?;
@@ -189,14 +200,22 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             status: status.offset(0),
             masks: Masks::of(&masks),
             most_pairs: counting.limit.most,
-            cap: cap.map_or(u32::MAX, |cap| cap as u32),
+            budget: budget.unwrap_or(0) as u32,
         };
         self.launch(count, false, FULL_WARPS)?;
 
+        if let (Some(counts), Some(cap)) = (&mut counts, cap) {
+            counts.open = OpenRows::MarkedIf(scans.words.f_get(Status::CROWDED_WORD as i64)?);
+            (cap.count_open)(counts)?;
+        }
+
         // Before the scan that overwrites the lengths.
         if let (Some((_, scan, _)), Some(cap)) = (&capped, cap) {
-            scan.reporting(status.offset(Status::KEPT_WORD), DevicePtr::NULL)
-                .run(stream, of_queries, cap as u32)?;
+            scan.reporting(status.offset(Status::KEPT_WORD), DevicePtr::NULL).run(
+                stream,
+                of_queries,
+                cap.most as u32,
+            )?;
         }
         if let Some((_, scan, _)) = &by_task {
             scan.reporting(status, DevicePtr::NULL).run(stream, of_tasks, u32::MAX)?;
@@ -226,7 +245,7 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
     /// Waits for the device. A fault, or a count past the limit, is an error.
     pub fn read_status(&self, counted: &Counted) -> Result<Status> {
         let words = counted.words.f_narrow(0, 0, Status::WORDS as i64)?.f_to_device(Device::Cpu)?;
-        let [pairs, pairs_so_far, fault, longest, kept] = words.as_slice()?[0];
+        let [pairs, pairs_so_far, fault, longest, kept, was_crowded] = words.as_slice()?[0];
         ensure!(fault != ROW_TOO_LONG, TOO_LONG);
         if fault != 0 {
             bail!(
@@ -234,7 +253,7 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             );
         }
         counted.limit.check(u64::max(pairs, pairs_so_far))?;
-        Ok(Status { pairs, pairs_so_far, fault, longest, kept })
+        Ok(Status { pairs, pairs_so_far, fault, longest, kept, was_crowded })
     }
 
     /// The first `length` pairs. If there are fewer, the rest of the tensors is not written. With
@@ -294,7 +313,7 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             status: DevicePtr::of(&status),
             masks: Masks::NONE,
             most_pairs: u64::MAX,
-            cap: u32::MAX,
+            budget: 0,
         };
         if self.tasks()?.are_split {
             self.stream()?.zero(count.of_queries, self.query_count())?;

@@ -9,7 +9,7 @@ use crate::cuda::{DevicePtr, Gate, kernel_struct, shared_constants};
 use crate::torch::empty;
 use crate::walk::keeping::{self, OpenRows};
 use crate::walk::{
-    Counting, Keeping, Listing, Lowest, Order, PairLimit, Source, Space, Walk, result,
+    Cap, Counting, Keeping, Listing, Lowest, Order, PairLimit, Source, Space, Walk, result,
 };
 
 shared_constants! {
@@ -43,6 +43,7 @@ kernel_struct! {
         /// The gate of the next turn. Null in the last.
         is_any_open: DevicePtr<u32>,
         k: u32,
+        most_counted: u32,
         report: u32,
     }
 }
@@ -100,6 +101,7 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             gate: keeping.gate(),
             is_any_open,
             k: keeping.k as u32,
+            most_counted: keeping.most_counted as u32,
             report: keeping.report as u32,
         };
         let options = [
@@ -113,14 +115,14 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
         Ok(())
     }
 
-    pub(in crate::walk) fn lowest_on_gpu(&self, most: usize, limit: PairLimit) -> Result<Lowest> {
+    pub(in crate::walk) fn lowest_on_gpu(&self, cap: Cap, limit: PairLimit) -> Result<Lowest> {
         // Only what the cap keeps has to fit.
         let counting = Counting { limit: PairLimit::of_count(u64::MAX), by_query: true };
-        let mut counted = self.count_on_gpu(counting, Some(most))?;
+        let mut counted = self.count_on_gpu(counting, Some(cap))?;
         let status = self.read_status(&counted)?;
         let (pairs, kept) = (status.pairs as usize, limit.check(status.kept)?);
         let splits = counted.capped_splits.take().expect("the count had a cap");
-        if pairs > kept {
+        if pairs > kept || status.was_crowded != 0 {
             drop(counted);
             let index = result(&[kept], Kind::Int, self.points().device)?;
             return Ok(Lowest { splits, index, is_filled: false });
