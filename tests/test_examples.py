@@ -245,3 +245,12 @@ def test_the_scene_for_cpp_gives_a_nan_point_no_label(example, device):
 @pytest.mark.caching_allocator
 def test_periodic_simulation_conserves_energy(run):
     assert number(run("periodic_md", "--cells", 4, "--steps", 200), "drift # an atom") < 0.01
+
+
+def test_dam_break(run):
+    output = run("dam_break", "--spacing", 0.08, "--seconds", 0.5)
+    assert 1.5 < number(output, "front is at # m") < 3.3 and number(output, "by #%") < 3
+
+
+def test_fit_potential(run):
+    assert number(run("fit_potential", "--boxes", 2, "--steps", 3), "off by #%") < 5

@@ -12,8 +12,9 @@ constexpr u32 PLACES = OPTION / OWN_OPTIONS;
 constexpr u32 BATCH = PLACES < 16 ? PLACES : 16;
 // The leaves on each side of a query's home that are read before any box.
 constexpr u32 AROUND_HOME = (PLACES + FAN_OUT / 2) / FAN_OUT;
-// A packet that reads more leaves shares few of them, and would hold up the device.
-constexpr u32 MAX_LEAVES = 160 + 2 * PLACES;
+// A packet that is offered more boxes shares few of them, and would hold up the device. Reading a
+// leaf counts as several.
+constexpr u32 MAX_EFFORT = 640 + 12 * PLACES, LEAF_EFFORT = 4;
 
 struct OwnRow {
   const Views views;
@@ -31,9 +32,7 @@ struct OwnRow {
   }
 
   // What does not precede it tells nothing more about the row.
-  DEVICE Neighbor bound() const {
-    return either(found < needed, Neighbor::none(), at(PLACES - 1));
-  }
+  DEVICE Neighbor bound() const { return either(found < needed, Neighbor::none(), at(PLACES - 1)); }
 
   DEVICE void take(Neighbor fresh) {
     ++found, fresh.entry += BY_INDEX;
@@ -92,7 +91,10 @@ struct OwnRow {
 class Leaves {
  public:
   DEVICE Leaves(const Launch& launch, const Query& query)
-      : query(query), packet(launch, query), last_leaf(launch.source.last_leaf) {
+      : query(query),
+        packet(launch, query),
+        last_leaf(launch.source.last_leaf),
+        most_effort(launch.sink.rows.is_any_open ? MAX_EFFORT : ~0u) {
     const u32 home = BY_INDEX ? NO_LEAF : home_leaf(launch, query);
     if (home != NO_LEAF)
       near = {home - min(home, AROUND_HOME), min(home + AROUND_HOME, last_leaf) + 1};
@@ -114,6 +116,7 @@ class Leaves {
     };
     if (!has_started) packet.start(neediest(query.is_active)), has_started = true;
     while (packet.next(highest_rank)) {
+      if (++effort > most_effort) break;
       const Box box = packet.offered_to(query);
       const bool wants = query.is_active && box.may_hold_neighbors &&
                          precedes(views, {box.measure, box.lowest}, bound);
@@ -122,20 +125,22 @@ class Leaves {
       if (packet.at.level > 0)
         packet.enter(neediest(wants));
       else if (!__any_sync(FULL_WARP, near.begin <= leaf && leaf < near.end))
-        return leaf;
+        return effort += LEAF_EFFORT, leaf;
     }
     is_done = true;
     return NO_LEAF;
   }
+
+  DEVICE bool gave_up() const { return is_done && effort > most_effort; }
 
   bool is_done = false;
 
  private:
   const Query& query;
   Packet<BY_INDEX ? Offering::LOWEST_FIRST : Offering::NEAREST_FIRST> packet;
-  const u32 last_leaf;
+  const u32 last_leaf, most_effort;
   Run near = {0, 0};
-  u32 unread = 0;
+  u32 unread = 0, effort = 0;
   bool has_started = false;
 };
 
@@ -174,11 +179,7 @@ extern "C" __global__ void __launch_bounds__(WALK_THREADS, ROW_WORDS <= 8    ? 8
   __shared__ Record staged[WALK_THREADS];
   const Record* const leaf = staged + threadIdx.x - lane_id();
   Leaves leaves(launch, query);
-  for (u32 read = 0; !leaves.is_done; ++read) {
-    if (rows.is_any_open && read > MAX_LEAVES) {
-      if (query.exists) leave_open(rows, query);
-      return;
-    }
+  while (!leaves.is_done) {
     const u32 number = leaves.next(row.views, row.bound()), first = number * FAN_OUT;
     u32 bits = 0;
     if (number != NO_LEAF) {
@@ -200,6 +201,10 @@ extern "C" __global__ void __launch_bounds__(WALK_THREADS, ROW_WORDS <= 8    ? 8
       const bool is_due = number == NO_LEAF ? row.held > 0 : row.held == BATCH;
       if (PLACES > 1 && __any_sync(FULL_WARP, is_due)) row.merge();
     } while (__any_sync(FULL_WARP, bits));
+  }
+  if (leaves.gave_up()) {
+    if (query.exists) leave_open(rows, query);
+    return;
   }
   row.write(launch, query);
   if (query.exists) close_row(rows, query.index, row.found);
