@@ -7,17 +7,16 @@ use anyhow::{Result, anyhow};
 use bytemuck::Pod;
 
 use super::graph::*;
-use super::ops::{Op, Registers, Type};
+use super::ops::{BLOCK, File, Op, Registers, Type};
 use super::plan::{Pass, Reduce};
 use super::tables::{HostTables, Tables};
-use crate::cpu::{Scattered, make_room, vectorized};
+use crate::cpu::{Scattered, make_room, prefetch, vectorized};
 use crate::points::Real;
 use crate::torch::IndexError;
 use crate::walk::cpu::{Coordinate, HostWalk, Query};
 use crate::walk::records::index_of;
 use crate::walk::{Source, Space, Walk};
 
-const BLOCK: usize = 256;
 /// Queries are shared out in at most this many groups, whatever the number of threads. Each has its
 /// own sums of the parameters, and all of those hold at most `MAX_GROUP_SUMS` numbers.
 const MAX_GROUPS: usize = 256;
@@ -28,6 +27,9 @@ pub struct Steps {
     registers: Vec<usize>,
     /// Of reals, and of integers.
     counts: [usize; 2],
+    /// The tables of reals whose rows are read for the other end, and those that are written.
+    gathered: Vec<Table>,
+    written: Vec<Table>,
 }
 
 impl Steps {
@@ -57,7 +59,20 @@ impl Steps {
                 }
             }
         }
-        Self { registers, counts }
+        let is_gathered = |table| {
+            pass.nodes
+                .iter()
+                .any(|it| matches!(*it, Node::Read((of, At::Row(End::Other, _))) if of == table))
+        };
+        let is_written =
+            |table| pass.outputs.iter().any(|it| matches!(it.0, (of, At::Row(..)) if of == table));
+        let gathered = (0..INTEGERS).filter(|&table| is_gathered(table)).collect();
+        Self {
+            registers,
+            counts,
+            gathered,
+            written: (0..FIELDS).filter(|&table| is_written(table)).collect(),
+        }
     }
 }
 
@@ -124,10 +139,7 @@ impl<'a, T: Real> Block<'a, T> {
             steps,
             tables,
             param_sums,
-            registers: Registers {
-                reals: vec![vec![T::zero(); BLOCK]; reals],
-                integers: vec![vec![0; BLOCK]; integers],
-            },
+            registers: Registers { reals: File::new(reals), integers: File::new(integers) },
             count: 0,
             offsets: [[T::zero(); BLOCK]; 3],
             shifts: [[0; BLOCK]; 3],
@@ -179,6 +191,17 @@ impl<'a, T: Real> Block<'a, T> {
             }
             self.others[pair % BLOCK] = index_of(record);
         }
+        // Rows are in the caller's order, so each is at a random place.
+        for &table in &self.steps.gathered {
+            let (all, width) = (self.tables.reals[table], self.pass.widths[table]);
+            self.others[pairs.clone()]
+                .iter()
+                .for_each(|&other| prefetch(all, other as usize * width));
+        }
+        for &table in &self.steps.written {
+            let width = self.pass.widths[table];
+            self.tables.results[table].prefetch_row(query.index * width..(query.index + 1) * width);
+        }
         for pair in pairs.filter(|_| needs_shifts) {
             let shift = walk.shift_to(query, self.others[pair] as usize);
             (0..3).for_each(|axis| self.shifts[axis][pair] = shift[axis]);
@@ -207,8 +230,8 @@ impl<'a, T: Real> Block<'a, T> {
         let (count, register) = (self.count, |id: Id| self.steps.registers[id as usize]);
         let Registers { reals, integers } = &mut self.registers;
         match node {
-            Node::Number(bits) => reals[to][..count].fill(T::of(f64::from_bits(bits))),
-            Node::Integer(value) => integers[to][..count].fill(value),
+            Node::Number(bits) => reals[to].fill(T::of(f64::from_bits(bits))),
+            Node::Integer(value) => integers[to].fill(value),
             Node::Offset(axis) => reals[to].copy_from_slice(&self.offsets[axis as usize]),
             Node::Shift(axis) => integers[to]
                 .iter_mut()
@@ -222,12 +245,12 @@ impl<'a, T: Real> Block<'a, T> {
                 .iter()
                 .for_each(|it| integers[to][it.pairs.clone()].fill(it.query as i64)),
             Node::Read(place @ (table, _)) if node.gives() == Type::Real => {
-                let mut values = std::mem::take(&mut reals[to]);
+                let mut values = [T::zero(); BLOCK];
                 self.read(self.tables.reals[table], place, &mut values[..count]);
                 self.registers.reals[to] = values;
             }
             Node::Read(place @ (table, _)) => {
-                let mut values = std::mem::take(&mut integers[to]);
+                let mut values = [0; BLOCK];
                 self.read(self.tables.integers[table], place, &mut values[..count]);
                 self.registers.integers[to] = values;
             }
@@ -237,7 +260,7 @@ impl<'a, T: Real> Block<'a, T> {
                     let mut both = integers[from[0]][..count].iter().zip(&integers[from[1]]);
                     self.met_bad_index |= both.any(|(index, &size)| !(0..size).contains(index));
                 }
-                op.run(&mut self.registers, from, to, count);
+                op.run(&mut self.registers, from, to);
             }
         }
     }

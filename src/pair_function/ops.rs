@@ -2,6 +2,8 @@
 //!
 //! Saved models hold the names, so an operation may be added, but never changed.
 
+use std::ops::{Index, IndexMut};
+
 use crate::points::Real;
 
 /// A bool is a real 0 or 1. An integer is 64 bits wide, and wraps.
@@ -11,10 +13,46 @@ pub enum Type {
     Integer,
 }
 
-/// One value of a block of pairs in each register.
+pub const BLOCK: usize = 256;
+
+/// One value of each pair of a block.
+#[derive(Clone)]
+#[repr(align(64))]
+pub struct Register<V>(pub [V; BLOCK]);
+
+/// The registers of one type.
+pub struct File<V> {
+    all: Vec<Box<Register<V>>>,
+    /// A result is written here, and then swapped in.
+    spare: Box<Register<V>>,
+}
+
+impl<V: Copy + Default> File<V> {
+    pub fn new(count: usize) -> Self {
+        let spare = Box::new(Register([V::default(); BLOCK]));
+        Self { all: vec![spare.clone(); count], spare }
+    }
+}
+
+impl<V> Index<usize> for File<V> {
+    type Output = [V; BLOCK];
+
+    #[inline(always)]
+    fn index(&self, register: usize) -> &[V; BLOCK] {
+        &self.all[register].0
+    }
+}
+
+impl<V> IndexMut<usize> for File<V> {
+    #[inline(always)]
+    fn index_mut(&mut self, register: usize) -> &mut [V; BLOCK] {
+        &mut self.all[register].0
+    }
+}
+
 pub struct Registers<T> {
-    pub reals: Vec<Vec<T>>,
-    pub integers: Vec<Vec<i64>>,
+    pub reals: File<T>,
+    pub integers: File<i64>,
 }
 
 // SAFETY: C's mathematical functions take any argument, and touch no memory.
@@ -26,6 +64,14 @@ unsafe extern "C" {
 #[inline(always)]
 fn truth<T: Real>(holds: bool) -> T {
     if holds { T::one() } else { T::zero() }
+}
+
+/// As an argument, `results` is known to overlap nothing that `value` reads.
+#[inline(always)]
+fn fill_block<V>(results: &mut [V; BLOCK], value: impl Fn(usize) -> V) {
+    for (pair, result) in results.iter_mut().enumerate() {
+        *result = value(pair);
+    }
 }
 
 macro_rules! of_type {
@@ -71,19 +117,19 @@ macro_rules! operations {
                 }
             }
 
-            /// For the first `count` pairs. The register `to` is none of those in `from`.
+            /// For a whole block, since a loop of a fixed length is the fastest.
             #[inline(always)]
-            pub fn run<T: Real>(self, registers: &mut Registers<T>, from: [usize; 3], to: usize, count: usize) {
+            pub fn run<T: Real>(self, registers: &mut Registers<T>, from: [usize; 3], to: usize) {
                 let mut from = from.into_iter();
                 match self {
                     $(Self::$op => {
-                        let mut results = std::mem::take(&mut of_type!(registers, $result)[to]);
-                        $(let $arg = &of_type!(registers, $type)[from.next().unwrap_or(0)][..count];)*
-                        for (pair, result) in results[..count].iter_mut().enumerate() {
+                        $(let $arg = &of_type!(registers, $type).all[from.next().unwrap_or(0)].0;)*
+                        fill_block(&mut of_type!(registers, $result).spare.0, |pair| {
                             $(let $arg = $arg[pair];)*
-                            *result = $cpu;
-                        }
-                        of_type!(registers, $result)[to] = results;
+                            $cpu
+                        });
+                        let File { all, spare } = &mut of_type!(registers, $result);
+                        std::mem::swap(&mut all[to], spare);
                     })*
                 }
             }
