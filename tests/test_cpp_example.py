@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from spatial_hash import NeighborReduce
 from support import ROOT, needs_torchscript, run_python
 
 EXAMPLE = ROOT / "examples/cpp"
@@ -44,6 +45,28 @@ def test_the_saved_model_gives_labels_neighbours_and_gradients(device, tmp_path)
     ((1 - distances).relu().square().sum() / 2).backward()
     printed = [list(map(float, line.split())) for line in result.stdout.splitlines()]
     torch.testing.assert_close(torch.tensor(printed), points.grad, rtol=0, atol=1e-4)
+
+
+class Springs(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.sums = NeighborReduce(lambda offset: (1 - offset.norm()) ** 2)
+
+    @torch.jit.export
+    def energy(self, points: torch.Tensor):
+        return self.sums(points, 1.0).sum()
+
+
+@needs_torchscript
+def test_a_users_function_has_its_gradient_without_python(device, tmp_path):
+    model, points = Springs(), (4 * torch.rand(200, 3)).requires_grad_()
+    model.energy(points).backward()
+    torch.jit.script(model).save(tmp_path / "springs.pt")
+    text = "".join("{} {} {}\n".format(*point) for point in points.tolist())
+    result = run_model(LIBRARY, tmp_path / "springs.pt", device, "--gradient", points=text)
+    assert result.returncode == 0, result.stderr
+    printed = [list(map(float, line.split())) for line in result.stdout.splitlines()]
+    torch.testing.assert_close(torch.tensor(printed), points.grad, rtol=1e-4, atol=1e-4)
 
 
 def test_the_library_loads_without_python(tmp_path):
