@@ -11,7 +11,7 @@ Points = wp.array(dtype=wp.vec3)
 def sph(grid: wp.uint64, points: Points, r: float, sums: wp.array(dtype=float)):
     i = wp.hash_grid_point_id(grid, wp.tid())
     centre = points[i]
-    total = float(0)  # noqa: UP018  Warp's way to declare a variable.
+    total = float(0)  # Warp's way to declare a variable.
     for j in wp.hash_grid_query(grid, centre, r):
         rest = r * r - wp.length_sq(points[j] - centre)
         if rest >= 0.0 and j != i:

@@ -1,4 +1,4 @@
-"""`NeighborReduce`, with the build included: beside Warp, and beside a list with torch's indexing."""
+"""`NeighborReduce`, with the build included: beside Warp, and a list with torch's indexing."""
 
 import math
 from collections.abc import Iterator

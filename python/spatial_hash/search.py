@@ -73,8 +73,8 @@ def radius_search(
         points: ``[N, D]`` with D of 1 to 3, float32 or float64. Half types are computed and
             returned as float32. A point with NaN or infinity is in no pair.
         radius: a number, positive and finite, or a tensor ``[Q]``. In that, 0 finds coincident
-            points if ``inclusive``, infinity all finite ones, and a negative radius or NaN none. Any
-            other tensor of one element is a number.
+            points if ``inclusive``, infinity all finite ones, and a negative radius or NaN none.
+            Any other tensor of one element is a number.
         queries: ``[Q, D]``, like ``points``. By default the points themselves.
         batch: an integer for each point, in any order. Neighbours share it.
         query_batch: the same for ``queries``. With ``queries``, give both or neither.

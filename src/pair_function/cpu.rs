@@ -185,9 +185,8 @@ impl<'a, T: Real> Block<'a, T> {
         let pairs = self.count..self.count + slots.len();
         for (pair, &slot) in pairs.clone().zip(slots) {
             let record = &walk.records.records[slot as usize];
-            for axis in 0..3 {
-                self.offsets[axis][pair % BLOCK] =
-                    T::of((record[axis] - query.point[axis]).widened());
+            for (axis, offsets) in self.offsets.iter_mut().enumerate() {
+                offsets[pair % BLOCK] = T::of((record[axis] - query.point[axis]).widened());
             }
             self.others[pair % BLOCK] = index_of(record);
         }

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -165,7 +166,7 @@ def test_a_bad_function_is_named(function, message):
         ({"params": [torch.zeros(2).double()]}, r"params\[0\] must hold .* the points' dtype"),
         ({"values": torch.zeros(4)}, "values must be a list"),
         ({"params": [0.5]}, "params must be a list of Tensor"),
-        ({"values": [torch.zeros(4, 129)]}, "at most 128 numbers for a pair, got 129"),
+        ({"values": [torch.zeros(4, 129)]}, "at most 128 numbers in all, got 129"),
         ({"points": torch.zeros(4, 4)}, "must have shape"),
         ({"points": torch.zeros(4, 3).long()}, "points must be float16"),
         ({"radius": 0}, "radius must be positive"),
@@ -197,7 +198,8 @@ def test_a_bad_index_is_a_device_side_assertion(cuda):
     code = """if True:
         import torch, spatial_hash
         one = torch.ones(1, device="cuda")
-        found = spatial_hash.NeighborReduce(lambda x, k, w: w[k])(one[None], 1, None, [one.long()], None, [one])
+        module = spatial_hash.NeighborReduce(lambda x, k, w: w[k])
+        found = module(one[None], 1, None, [one.long()], None, [one])
         try:
             found.cpu()
         except RuntimeError as error:
@@ -207,9 +209,8 @@ def test_a_bad_index_is_a_device_side_assertion(cuda):
 
 
 def test_a_bad_cell(device):
-    call = lambda: NeighborReduce(lambda x: x)(
-        torch.rand(5, 3, device=device), 1, cell=torch.zeros(3, 3, device=device)
-    )  # noqa: E731
+    points, cell = torch.rand(5, 3, device=device), torch.zeros(3, 3, device=device)
+    call = partial(NeighborReduce(lambda x: x), points, 1, cell=cell)
     if device == "cpu":
         with pytest.raises(RuntimeError, match="cell"):
             call()
@@ -309,7 +310,8 @@ def test_a_function_at_the_limits_has_both_derivatives():
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="a CPU-only torch brings no NVRTC")
 def test_every_operation_compiles_for_cuda():
-    unary = "neg abs sign floor reciprocal sqrt rsqrt exp expm1 log log1p sin cos acos tanh sigmoid erf erfc single"
+    unary = "neg abs sign floor reciprocal sqrt rsqrt exp expm1 log log1p"
+    unary += " sin cos acos tanh sigmoid erf erfc single"
     binary = "add sub mul div fmod pow atan2 max min less at_most equal carry"
     of_integers = "int_add int_sub int_mul int_div int_and int_xor int_less int_equal checked"
     lines = ["offset 0", "integers 0", "params_at 1", "values 0", "query_values 0", "real 1"]

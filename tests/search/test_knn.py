@@ -276,5 +276,5 @@ def test_a_recorded_ball_query_serves_other_sizes(device):
         Query(), inputs(2, 30), dynamic_shapes=[{0: any_size}, {0: any_size, 1: any_size}]
     )
     for recorded in (torch.jit.trace(Query(), inputs(2, 30)), exported.module()):
-        for given in (inputs(4, 30), inputs(1, 7), inputs(3, 1), inputs(2, 0), inputs(0, 5)):
-            assert torch.equal(recorded(*given), Query()(*given))
+        for clouds in (inputs(4, 30), inputs(1, 7), inputs(3, 1), inputs(2, 0), inputs(0, 5)):
+            assert torch.equal(recorded(*clouds), Query()(*clouds))

@@ -32,7 +32,7 @@ def _power(base: Scalar, exponent: Scalar) -> Scalar:
 
 
 def _quotient(a: Scalar, b: Scalar) -> Scalar:
-    """Of integers, toward zero. A divisor of 0 is bad input, as an index of 1 in a range of 1 is."""
+    """Of integers, toward zero. A divisor of 0 is reported as a bad index is."""
     return a.apply("int_div", b) + b.equals(0).integer().apply("checked", 1)
 
 

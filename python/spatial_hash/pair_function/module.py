@@ -30,8 +30,8 @@ class NeighborReduce(torch.nn.Module):
     """Reduces a function of each pair over every query's neighbours, and stores no pair.
 
     The function is called as ``function(offset, *query_values[q], *values[j], *params)``, where
-    ``offset`` is neighbour minus query. It is traced once for each set of shapes and dtypes, so what
-    changes or is learned goes in ``params``. The result has two derivatives.
+    ``offset`` is neighbour minus query. It is traced once for each set of shapes and dtypes, so
+    what changes or is learned goes in ``params``. The result has two derivatives.
 
     >>> def poly6(offset, mass, h):
     ...     return mass * (h * h - offset.square().sum()) ** 3
@@ -93,7 +93,8 @@ class NeighborReduce(torch.nn.Module):
         centres = points if queries is None else queries
         if points.dim() != 2 or centres.dim() != 2 or points.shape[1] < 1 or points.shape[1] > 3:
             raise ValueError(
-                f"points and queries must have shape [N, D] with D of 1 to 3, got {points.shape} and {centres.shape}"
+                "points and queries must have shape [N, D] with D of 1 to 3, "
+                f"got {points.shape} and {centres.shape}"
             )
         signature = _described("points", points, points, 1)
         own, own_integers = _packed("query_values", query_values, points, centres, signature)
@@ -136,7 +137,7 @@ class NeighborReduce(torch.nn.Module):
 
             real, dims, lists = _specs(signature)
             program, results, gives_list = trace(
-                self.function, real, dims, lists, self.reduce == "mean"
+                vars(self)["function"], real, dims, lists, self.reduce == "mean"
             )
             if self._traced and gives_list != self._gives_list:
                 raise RuntimeError("NeighborReduce's function must always return a tuple, or never")
@@ -157,7 +158,8 @@ def _described(name: str, tensor: Tensor, points: Tensor, skipped_axes: int) -> 
         tensor.is_floating_point() and tensor.dtype != points.dtype
     ):
         raise ValueError(
-            f"{name} must hold integers, bools, or floats of the points' dtype, {points.dtype}, got {tensor.dtype}"
+            f"{name} must hold integers, bools, or floats of the points' dtype, {points.dtype}, "
+            f"got {tensor.dtype}"
         )
     if tensor.device != points.device:
         raise ValueError(

@@ -1,6 +1,6 @@
 """Tensors whose elements are the scalars of a program.
 
-Each holds the scalars' numbers in a plain tensor, so torch itself does all that only moves elements.
+Each holds the scalars' numbers in a plain tensor, so torch itself does whatever moves elements.
 A parameter, of which a function may read only a few, has a negative number until it is read.
 """
 
@@ -29,7 +29,7 @@ class Symbolic(Tensor):
             numbers.stride(),
             numbers.storage_offset(),
             dtype=dtype,
-            device="cpu",
+            device=numbers.device,
         )
         made.program, made.numbers = program, numbers
         return made
@@ -40,7 +40,7 @@ class Symbolic(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise RuntimeError("a tensor of a NeighborReduce's function has no values outside it")
 
     @classmethod

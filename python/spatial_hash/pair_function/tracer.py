@@ -57,7 +57,7 @@ def _stand_in(tensor: Tensor) -> Tensor:
 
 class _Tracer(TorchDispatchMode):
     def __init__(self, real: torch.dtype) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.program, self.real, self.operations = Program(), real, 0
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -303,7 +303,7 @@ def _run_traced(
 ) -> tuple[str, list[Spec], bool]:
     if (taken := sum(math.prod(shape) for _, shape in [*lists[0], *lists[1]])) > MAX_NUMBERS:
         raise TracingError(
-            f"values and query_values must have at most {MAX_NUMBERS} numbers for a pair, got {taken}"
+            f"values and query_values must have at most {MAX_NUMBERS} numbers in all, got {taken}"
         )
     tracer = _Tracer(real)
     program = tracer.program
