@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -63,6 +64,16 @@ def median_ms(
         wait()
         times.append(time.perf_counter() - start)
     return 1e3 * statistics.median(times)
+
+
+def once_ms(call: Callable[[], Any], device: str) -> tuple[float, Any]:
+    """The wall time and the result of one call, for a peer that takes seconds."""
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    result = call()
+    wait()
+    return 1e3 * (time.perf_counter() - start), result
 
 
 def peak_mib(call: Callable[[], object], device: str) -> float:

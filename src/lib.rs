@@ -18,6 +18,7 @@ mod points;
 #[cfg(feature = "python")]
 mod python;
 mod ranking;
+mod sampling;
 mod search;
 mod segments;
 mod torch;
@@ -35,9 +36,11 @@ const OPERATORS: &[&[torch::Operator]] = &[
     periodic::OPERATORS,
     clusters::OPERATORS,
     compat::first_within::OPERATORS,
+    compat::nearest_rows::OPERATORS,
     segments::OPERATORS,
     pair_gradients::OPERATORS,
     pair_function::OPERATORS,
+    sampling::OPERATORS,
 ];
 
 torch::export_operators!(OPERATORS);
@@ -72,6 +75,8 @@ const PROGRAMS: &[&cuda::Program] = &[
     &walk::cuda::SCAN_PROGRAM,
     &walk::records::PROGRAM,
     &clusters::cuda::PROGRAM,
+    &compat::nearest_rows::PROGRAM,
+    &compat::nearest_rows::POINT_PROGRAM,
     &compat::warp_grid::PROGRAM,
     &compat::spatial_table::BUILD_PROGRAM,
     &compat::spatial_table::CHECK_PROGRAM,
@@ -87,4 +92,6 @@ const PROGRAMS: &[&cuda::Program] = &[
     &pair_gradients::cuda::PROGRAM,
     &periodic::cuda::PROGRAM,
     &periodic::wrap::PROGRAM,
+    &sampling::cuda::BLOCKS_PROGRAM,
+    &sampling::cuda::ROUNDS_PROGRAM,
 ];

@@ -57,6 +57,16 @@ def jobs(points, batch):
     ]
 
 
+def samples(points, batch):
+    wide = points.repeat(1, 2)[None]
+    return [
+        sh.farthest_points(points, 9),
+        sh.farthest_points(points, 9, batch),
+        *pytorch3d.sample_farthest_points(wide, K=9),
+        pytorch3d.knn_points(wide, wide, K=3).idx,
+    ]
+
+
 def moves(points, batch):
     nearest, listed = sh.radius_knn(points, 0.2, 4), sh.radius_search(points, 0.2)
     return [
@@ -88,6 +98,7 @@ def open3d_table(points, splits):
     index, cell_splits, table_splits = ops.build_spatial_hash_table(points, 0.2, splits, 0.25)
     table = points, points, 0.2, splits, splits, table_splits, index, cell_splits
     return [
+        *ops._items_of_splits(points, points, splits, splits),
         *ops.fixed_radius_search(*table),
         *ops.fixed_radius_search(*table, torch.int32, "L1"),
         *ops.fixed_radius_search(*table, torch.int64, return_distances=True),
@@ -134,6 +145,7 @@ class Everything(torch.nn.Module):
         return [
             *searches(points, batch),
             *jobs(points, batch),
+            *samples(points, batch),
             *moves(points, batch),
             *backward_operators(points, batch),
             *open3d_table(points, splits),

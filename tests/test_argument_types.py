@@ -13,6 +13,7 @@ from spatial_hash import (
     PointTree,
     dbscan,
     edge_index,
+    farthest_points,
     gather,
     knn,
     neighbor_list,
@@ -161,6 +162,21 @@ def good_calls(device):
         (torch_cluster.radius, {"x": x, "y": x, "r": 0.5, "batch_x": batch, "batch_y": batch}),
         (torch_cluster.radius_graph, {"x": x, "r": 0.5, "batch": batch, "max_num_neighbors": 2}),
         (pytorch3d.ball_query, {"p1": x[None], "p2": x[None], "lengths1": batch[:1], "K": 2}),
+        (
+            farthest_points,
+            {"points": x, "count": 2, "batch": batch, "batch_size": 1, "start": batch[:1]},
+        ),
+        (torch_cluster.knn, {"x": x, "y": x, "k": 2, "batch_x": batch, "batch_y": batch}),
+        (torch_cluster.knn_graph, {"x": x, "k": 2, "batch": batch}),
+        (torch_cluster.nearest, {"x": x, "y": x, "batch_x": batch, "batch_y": batch}),
+        (torch_cluster.fps, {"src": x, "batch": batch, "ratio": 0.5}),
+        (torch_cluster.grid_cluster, {"pos": x, "size": x[0], "start": x[0], "end": x[0]}),
+        (pytorch3d.knn_points, {"p1": x[None], "p2": x[None], "lengths2": batch[:1], "K": 2}),
+        (pytorch3d.knn_gather, {"x": x[None], "idx": batch[None, None], "lengths": batch[:1]}),
+        (pytorch3d.sample_farthest_points, {"points": x[None], "lengths": batch[:1], "K": 2}),
+        (pytorch3d.chamfer_distance, {"x": x[None], "y": x[None], "weights": x[0, :1]}),
+        (open3d.KNNSearch(), {"points": x, "queries": x, "k": 2, **rows}),
+        (open3d.RadiusSearch(), {"points": x, "queries": x, "radii": x[:, 0], **rows}),
         (open3d.FixedRadiusSearch(), {"points": x, "queries": x, "radius": 0.5, **rows}),
         (open3d.fixed_radius_search, {"points": x, "queries": x, "radius": 0.5, **rows, **built}),
     ]
@@ -176,7 +192,15 @@ def test_every_argument_of_a_wrong_type_is_named(device):
                 wrongs += [good.cpu().numpy(), good.tolist()]
             elif isinstance(good, list):
                 wrongs += [[each.cpu().numpy() for each in good]]
-            elif name in ("k", "K", "max_pairs", "capacity", "max_num_neighbors", "min_points"):
+            elif name in (
+                "k",
+                "K",
+                "count",
+                "max_pairs",
+                "capacity",
+                "max_num_neighbors",
+                "min_points",
+            ):
                 wrongs += [20.5, "2"]
             for wrong in wrongs:
                 try:

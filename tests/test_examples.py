@@ -254,3 +254,7 @@ def test_dam_break(run):
 
 def test_fit_potential(run):
     assert number(run("fit_potential", "--boxes", 2, "--steps", 3), "off by #%") < 5
+
+
+def test_pointnet_learns(run):
+    assert number(run("pointnet", "--steps", 40, "--points", 256), "#% of") > 70

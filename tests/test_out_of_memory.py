@@ -130,6 +130,7 @@ def jobs():
             lambda: spatial_hash.neighbor_matrix(points[::4], 0.015, 2, torch.eye(3)),
             lambda: [spatial_hash.radius_count(points, 0.015)],
             lambda: [spatial_hash.dbscan(points, 0.015, 3)],
+            lambda: [spatial_hash.farthest_points(points, 100)],
             lambda: torch_cluster.radius_graph(points, 0.02),
             lambda: torch_cluster.radius(crowd, crowd[:2], 1.0, max_num_neighbors=COUNT),
         ]

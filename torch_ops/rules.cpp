@@ -188,6 +188,35 @@ Rule search_rule() {
       [](const Operands& x, const Tensor& moves, size_t) { return Distances(x).changes(moves); }};
 }
 
+// The drop-ins' scan. Past three columns, its first derivatives are formulas too.
+
+// How each distance changes with its point, `[Q, k, F]`. Padding may hold NaN.
+Tensor row_slopes(const Operands& x) {
+  const Tensor index = x.tensor("index");
+  const Tensor offsets =
+      widened(gather(x.tensor("points"), index)) - widened(x.tensor("queries")).unsqueeze(1);
+  return (x["squared"].toBool() ? 2 * offsets : offsets.sign()).where(index.unsqueeze(2) >= 0, 0);
+}
+
+Tensor rows_backward(const Operands& x, const Tensor& gradient, size_t input) {
+  if (!x.tensor("queries").defined()) return distances_backward(x, gradient, 0);
+  const Tensor terms = gradient.where(x.tensor("index") >= 0, 0).unsqueeze(2) * row_slopes(x);
+  return input == 0 ? gather_backward(x, terms, 0) : -terms.sum(1);
+}
+
+Tensor rows_forward(const Operands& x, const Tensor& moves, size_t input) {
+  if (!x.tensor("queries").defined()) return Distances(x).changes(moves);
+  return (row_slopes(x) * (input == 0 ? gather(moves, x["index"]) : -moves.unsqueeze(1))).sum(2);
+}
+
+bool prepare_rows(Operands& x) {
+  x.set("squared", x["metric"].toStringView() == "L2");
+  if (x.tensor("points").sym_size(1) > 3) return remember_rows("points")(x);
+  copy_points(x);
+  x.set("queries", none);
+  return true;
+}
+
 // Pair vectors.
 
 // The row of each pair, and -1 in padding. A matrix has it only by its shape.
@@ -326,6 +355,14 @@ std::map<std::string_view, Rule> make_rules() {
           return input == 0 ? distances_backward(x, tangent, 0)
                             : Distances(x).gradient_changes(tangent, x.tensor("gradient"));
         }}},
+
+      {"_nearest_rows",
+       {{"points", "queries"},
+        1,
+        {"points", "queries", "index"},
+        prepare_rows,
+        rows_backward,
+        rows_forward}},
 
       {"_neighbor_list_v2", vectors_rule(3)},
       {"_neighbor_matrix", vectors_rule(2)},

@@ -15,6 +15,7 @@ from .indexing import gather, gather_sum, group_indices, scatter
 from .pair_function import NeighborReduce
 from .periodic import NeighborList, NeighborMatrix, neighbor_list, neighbor_matrix
 from .point_tree import PointTree
+from .sampling import farthest_points
 from .search import NearestNeighbors, Neighbors, knn, radius_count, radius_knn, radius_search
 from .voxels import Voxels, voxelize
 
@@ -34,6 +35,7 @@ __all__ = [
     "compat",
     "dbscan",
     "edge_index",
+    "farthest_points",
     "gather",
     "gather_sum",
     "group_indices",

@@ -36,7 +36,7 @@ kernel_struct! {
 kernel_struct! {
     struct SortPass {
         keys: DevicePtr<u32>,
-        /// Null in the first pass, where each item's number is its position.
+        /// Null where each item's number is its position.
         ids: DevicePtr<u32>,
         sorted_keys: DevicePtr<u32>,
         sorted_ids: DevicePtr<u32>,
@@ -143,10 +143,15 @@ impl Sort {
 
     /// Writes the items' numbers to `ids`, in order of their keys.
     pub fn run(&self, ids: DevicePtr<u32>) -> Result<()> {
+        self.refine(DevicePtr::NULL, ids)
+    }
+
+    /// As `run`, where the keys are those of the items in `earlier`, whose order settles ties.
+    pub fn refine(&self, earlier: DevicePtr<u32>, ids: DevicePtr<u32>) -> Result<()> {
         let tiles = self.count.div_ceil(self.tile as usize);
         let passes = self.passes as usize;
         let ids_after = |done: usize| match done {
-            0 => DevicePtr::NULL,
+            0 => earlier,
             _ if (passes - done).is_multiple_of(2) => ids,
             _ => self.array(2),
         };

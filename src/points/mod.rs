@@ -1,5 +1,6 @@
 //! Point clouds as operators take them: checked, packed, and viewed from either device.
 
+mod matrix;
 mod real;
 
 use anyhow::{Result, bail, ensure};
@@ -9,6 +10,7 @@ use crate::cpu::prefetch;
 use crate::cuda::{DevicePtr, kernel_struct};
 use crate::torch::{Call, TensorExt, ensure_on};
 
+pub use matrix::{DeviceMatrix, HostMatrix, Matrix};
 pub use real::Real;
 pub(crate) use real::with_real;
 
@@ -49,14 +51,7 @@ impl Cloud {
             bail!("{name} must have shape [N, D] with D of 1 to 3, got {shape:?}");
         };
         let (count, dims) = (count as usize, dims as usize);
-        let kind = match points.f_kind() {
-            Ok(Kind::Double) => Kind::Double,
-            Ok(Kind::Float | Kind::Half | Kind::BFloat16) => Kind::Float,
-            _ => bail!(
-                "{name} must be float16, bfloat16, float32 or float64, got {}",
-                points.dtype_name()
-            ),
-        };
+        let kind = computed_kind(name, points)?;
         ensure!(count <= MAX_POINTS, "{name} must have at most {MAX_POINTS} rows, got {count}");
         let (coordinates, device) = (points.shallow_clone(), points.device());
         Ok(Self {
@@ -107,20 +102,7 @@ impl Cloud {
         let Some(batch) = batch else {
             return Ok(self);
         };
-        let (shape, dtype) = (batch.size(), batch.dtype_name());
-        ensure!(
-            shape == [self.count as i64],
-            "{name} must have shape [{}], got {shape:?}",
-            self.count
-        );
-        ensure!(
-            matches!(
-                batch.f_kind(),
-                Ok(Kind::Uint8 | Kind::Int8 | Kind::Int16 | Kind::Int | Kind::Int64)
-            ),
-            "{name} must be uint8, int8, int16, int32 or int64, got {dtype}"
-        );
-        ensure_on(self.device, "points", name, batch)?;
+        ensure_batch(name, batch, self.count, self.device)?;
         self.batch = Some(batch.shallow_clone());
         if self.is_converted { self.converted() } else { Ok(self) }
     }
@@ -191,6 +173,33 @@ impl Cloud {
             dims: self.dims as u32,
         }
     }
+}
+
+/// The dtype that points are computed in.
+fn computed_kind(name: &str, points: &Tensor) -> Result<Kind> {
+    match points.f_kind() {
+        Ok(Kind::Double) => Ok(Kind::Double),
+        Ok(Kind::Float | Kind::Half | Kind::BFloat16) => Ok(Kind::Float),
+        _ => {
+            bail!(
+                "{name} must be float16, bfloat16, float32 or float64, got {}",
+                points.dtype_name()
+            )
+        }
+    }
+}
+
+fn ensure_batch(name: &str, batch: &Tensor, count: usize, device: Device) -> Result<()> {
+    let (shape, dtype) = (batch.size(), batch.dtype_name());
+    ensure!(shape == [count as i64], "{name} must have shape [{count}], got {shape:?}");
+    ensure!(
+        matches!(
+            batch.f_kind(),
+            Ok(Kind::Uint8 | Kind::Int8 | Kind::Int16 | Kind::Int | Kind::Int64)
+        ),
+        "{name} must be uint8, int8, int16, int32 or int64, got {dtype}"
+    );
+    ensure_on(device, "points", name, batch)
 }
 
 /// Also returns the bytes that it copied.

@@ -22,7 +22,7 @@ use self::node::{FAN_OUT, MAX_LEVELS, Node, Shape};
 use self::runs::HostTree;
 use crate::bucket_sort::{self, cuda::Sort, cuda::SortKeys};
 use crate::cpu::Workers;
-use crate::cuda::{DevicePtr, Gate, Grid, Program, Stream};
+use crate::cuda::{DevicePtr, Gate, Grid, Kernels, Program, Stream};
 use crate::cuda::{kernel_struct, kernels, shared_constants};
 use crate::points::{Cloud, DeviceCloud, Real, with_real};
 use crate::torch::{TensorExt, empty};
@@ -137,14 +137,7 @@ impl<'a> Tree<'a> {
 
     fn build_on_gpu(&mut self, point_radii: Option<&Tensor>, ids: &Tensor) -> Result<()> {
         let (points, gate, tree) = (self.points, self.gate, self.device_tree());
-        let kernels =
-            Stream::current(points.device)?.load(&BUILD_PROGRAM, &[points.real_bits()])?;
-        let sort = Sort::new(points.device, points.count, self.bucket_count())?.behind(gate);
-        sort.clear()?;
-        let keys = TreeKeys { sort: sort.keys(), points: points.on_gpu(), tree };
-        kernels.launch(fit_curve, Grid { blocks: 1, threads: SPLITTERS as u32 }, keys)?;
-        kernels.launch_early(tree_keys, sort.keys_grid(), keys)?;
-        sort.run(DevicePtr::of(ids))?;
+        let (kernels, sort) = sort_on_gpu(points, tree, gate, ids)?;
         records::gather_behind(gate, points, Some(ids), &mut self.words)?;
 
         let shape = Shape::of(points.count);
@@ -180,6 +173,43 @@ impl<'a> Tree<'a> {
             key_bits: key_bits(self.points.count),
         }
     }
+}
+
+/// Fits the tree's curve, and writes the points' indices in its order.
+fn sort_on_gpu(
+    points: &Cloud,
+    tree: DeviceTree,
+    gate: Gate,
+    ids: &Tensor,
+) -> Result<(Kernels, Sort)> {
+    let kernels = Stream::current(points.device)?.load(&BUILD_PROGRAM, &[points.real_bits()])?;
+    let sort = Sort::new(points.device, points.count, 1 << tree.key_bits)?.behind(gate);
+    sort.clear()?;
+    let keys = TreeKeys { sort: sort.keys(), points: points.on_gpu(), tree };
+    kernels.launch(fit_curve, Grid { blocks: 1, threads: SPLITTERS as u32 }, keys)?;
+    kernels.launch_early(tree_keys, sort.keys_grid(), keys)?;
+    sort.run(DevicePtr::of(ids))?;
+    Ok((kernels, sort))
+}
+
+/// The indices of points on a GPU in the order of their curve, with no tree over them.
+pub fn curve_order(points: &Cloud, gate: Gate) -> Result<Tensor> {
+    let splitter_bytes = size_of::<[u128; SPLITTERS]>();
+    let curve = empty(&[splitter_bytes + size_of::<Frame>()], Kind::Uint8, points.device)?;
+    let (splitters, ids) =
+        (DevicePtr::of(&curve), empty(&[points.count], Kind::Int, points.device)?);
+    let tree = DeviceTree {
+        nodes: DevicePtr::NULL,
+        splitters,
+        frame: splitters.offset(splitter_bytes),
+        leaf_keys: DevicePtr::NULL,
+        last_leaf: 0,
+        last_node: 0,
+        top_level: 0,
+        key_bits: key_bits(points.count),
+    };
+    sort_on_gpu(points, tree, gate, &ids)?;
+    Ok(ids)
 }
 
 fn build_on_cpu<T: Real>(

@@ -38,3 +38,10 @@ def _fixed_radius_search(
     return_distances: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     return neighbor_lists(points, queries, index_dtype, return_distances)
+
+
+@register_fake("spatial_hash::_items_of_splits")
+def _items_of_splits(
+    points: Tensor, queries: Tensor, points_row_splits: Tensor, queries_row_splits: Tensor
+) -> tuple[Tensor, ...]:
+    return tuple(rows.new_empty(rows.shape[0], dtype=torch.int64) for rows in (points, queries))

@@ -1,6 +1,7 @@
 //! Open3D's spatial hash table, with its schemas and its format.
 
 mod build;
+mod items;
 mod layout;
 mod search;
 
@@ -26,5 +27,11 @@ pub const OPERATORS: &[Operator] = &[
              -> (Tensor neighbors_index, Tensor neighbors_row_splits, Tensor neighbors_distance)",
         waits: true,
         run: search::run,
+    },
+    Operator {
+        schema: "_items_of_splits(Tensor points, Tensor queries, Tensor points_row_splits, \
+             Tensor queries_row_splits) -> (Tensor batch, Tensor query_batch)",
+        waits: true,
+        run: items::run,
     },
 ];
