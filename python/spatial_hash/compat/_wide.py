@@ -10,23 +10,23 @@ def nearest_rows(
     k: int,
     batch: Tensor | None = None,
     query_batch: Tensor | None = None,
-    clouds: int = 1,
+    clouds: Tensor | None = None,
     metric: str = "L2",
     pads_distances: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`index` and distances as in `knn`, squared for L2. Without queries, each point's others.
 
-    In place of batch vectors, points and queries may each be `clouds` clouds of one size. Only with
-    `pads_distances` is their padding defined, as that of `knn_points`.
+    In place of batch vectors, points and queries may each be `len(clouds)` clouds of one size. Only
+    with `pads_distances` is their padding defined, as that of `knn_points`.
     """
-    skips_own = queries is None
+    skips_own, count = queries is None, 1 if clouds is None else max(clouds.shape[0], 1)
     # A GPU scans a small cloud in less time than it takes to build a tree.
-    is_small = points.is_cuda and batch is None and k <= 32 and points.shape[0] <= 4096 * clouds
+    is_small = points.is_cuda and batch is None and k <= 32 and points.shape[0] <= 4096 * count
     if points.shape[1] > 3 or is_small:
         if queries is None:
             queries, query_batch = points, batch
         index, distances = torch.ops.spatial_hash._nearest_rows(
-            points, queries, k, batch, query_batch, clouds, metric, skips_own
+            points, queries, k, batch, query_batch, count, metric, skips_own
         )
         return index, distances
     # This search sums from the right.

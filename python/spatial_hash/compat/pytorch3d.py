@@ -127,7 +127,7 @@ def knn_points(
         raise ValueError(f"K must be from 0 to 65536, got {K}")
     queries, points = _flat("lengths1", p1, lengths1), _flat("lengths2", p2, lengths2)
     shape = [p1.shape[0], p1.shape[1], max(K, 1)]
-    dists, index = _nearest(queries, points, lengths1, norm, shape)
+    dists, index = _nearest(queries, points, p1, lengths1, norm, max(K, 1))
     dists, idx = dists.view(shape), _local(index.view(shape), p2)
     if K == 0:
         dists, idx = dists[:, :, :0], idx[:, :, :0]
@@ -253,7 +253,7 @@ def chamfer_distance(
     _check_lengths("y_lengths", y, y_lengths, True)
     rows_x, rows_y = _flat("x_lengths", x, x_lengths), _flat("y_lengths", y, y_lengths)
     reductions = point_reduction, batch_reduction
-    loss, index = _nearest(rows_x, rows_y, x_lengths, norm, [x.shape[0], x.shape[1], 1])
+    loss, index = _nearest(rows_x, rows_y, x, x_lengths, norm, 1)
     loss = _chamfer.reduced(loss, x, x_lengths, weights, reductions)
     of_normals: Tensor | None = None
     is_max = point_reduction is not None and point_reduction == "max"
@@ -263,7 +263,7 @@ def chamfer_distance(
         misfits = _misfits(x_normals, y_normals, index, x_lengths, abs_cosine)
         of_normals = _chamfer.reduced(misfits, x, x_lengths, weights, reductions)
     if not single_directional:
-        back, index = _nearest(rows_y, rows_x, y_lengths, norm, [y.shape[0], y.shape[1], 1])
+        back, index = _nearest(rows_y, rows_x, y, y_lengths, norm, 1)
         back = _chamfer.reduced(back, y, y_lengths, weights, reductions)
         others: Tensor | None = None
         if x_normals is not None and y_normals is not None:
@@ -280,15 +280,15 @@ def chamfer_distance(
 
 
 def _nearest(
-    queries: Tensor, points: Tensor, lengths: Tensor | None, norm: int, shape: list[int]
+    queries: Tensor, points: Tensor, clouds: Tensor, lengths: Tensor | None, norm: int, k: int
 ) -> tuple[Tensor, Tensor]:
-    """`dists`, and rows of `points` or -1: both `[N * P1, K]`, for the `shape` `[N, P1, K]`."""
+    """`dists`, and rows of `points` or -1: both `[N * P1, k]`. The queries are those of `clouds`."""
     if norm not in [1, 2]:
         raise ValueError(f"norm must be 1 or 2, got {norm}. Support for 1 or 2 norm.")
-    clouds, metric = max(shape[0], 1), "L2" if norm == 2 else "L1"
-    index, dists = nearest_rows(points, queries, shape[2], None, None, clouds, metric, True)
+    metric = "L2" if norm == 2 else "L1"
+    index, dists = nearest_rows(points, queries, k, None, None, clouds.detach(), metric, True)
     if lengths is not None:
-        dists = dists.masked_fill(_unused(shape[1], lengths).view(-1, 1), 0)
+        dists = dists.masked_fill(_unused(clouds.shape[1], lengths).view(-1, 1), 0)
     return dists, index
 
 
