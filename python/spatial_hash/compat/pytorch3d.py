@@ -282,7 +282,7 @@ def chamfer_distance(
 def _nearest(
     queries: Tensor, points: Tensor, clouds: Tensor, lengths: Tensor | None, norm: int, k: int
 ) -> tuple[Tensor, Tensor]:
-    """`dists`, and rows of `points` or -1: both `[N * P1, k]`. The queries are those of `clouds`."""
+    """`dists`, and rows of `points` or -1: both `[N * P1, k]`. `queries` are rows of `clouds`."""
     if norm not in [1, 2]:
         raise ValueError(f"norm must be 1 or 2, got {norm}. Support for 1 or 2 norm.")
     metric = "L2" if norm == 2 else "L1"
