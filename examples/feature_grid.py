@@ -16,20 +16,15 @@ from spatial_hash import HashEmbedding
 class FeatureGrid(torch.nn.Module):
     def __init__(self, finest: int, levels: int = 4, width: int = 4) -> None:
         super().__init__()
-        self.features = HashEmbedding(width, key_dim=3)  # A key is (level, x, y).
-        self.register_buffer("scales", finest / 3.0 ** torch.arange(levels))
-        self.register_buffer("corners", torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1]]))
+        self.levels = torch.nn.ModuleList(HashEmbedding(width, key_dim=2) for _ in range(levels))
+        self.finest = finest
         self.head = torch.nn.Sequential(
             torch.nn.Linear(levels * width, 32), torch.nn.GELU(), torch.nn.Linear(32, 3)
         )
 
     def forward(self, points: torch.Tensor) -> torch.Tensor:
-        scaled = points[:, None, None] * self.scales[:, None, None]  # [point, level, 1, axis]
-        corners = scaled.floor() + self.corners
-        weights = (1 - (scaled - corners).abs()).prod(dim=-1, keepdim=True)
-        levels = torch.arange(len(self.scales), device=points.device)[:, None, None]
-        keys = torch.cat([levels.expand_as(weights), corners], dim=-1).int()
-        return self.head((self.features(keys) * weights).sum(dim=2).flatten(1))
+        blends = [it.interpolate(points * self.finest / 3**i) for i, it in enumerate(self.levels)]
+        return self.head(torch.cat(blends, dim=1))
 
 
 def julia_set(points: torch.Tensor) -> torch.Tensor:
@@ -65,7 +60,7 @@ def main() -> None:
     with torch.no_grad():
         learned = model.eval()(pixels).clamp(0, 1)
     psnr = -10 * (learned - target).square().mean().log10()
-    summary = f"{model.features.size():,} vectors, PSNR {psnr:.1f} dB"
+    summary = f"{sum(map(len, model.levels)):,} vectors, PSNR {psnr:.1f} dB"
     figure, panels = plt.subplots(1, 2, figsize=(9, 4.8), layout="constrained")
     for panel, image, title in zip(panels, [target, learned], ["target", summary], strict=True):
         panel.imshow(image.view(options.size, options.size, 3).cpu())

@@ -1,4 +1,4 @@
-"""A submanifold sparse convolution from a hash set, trained to tell a scan's surfaces apart."""
+"""A sparse U-Net, down one level and up again, trained to tell a scan's surfaces apart."""
 
 import torch
 from torch import Tensor
@@ -6,48 +6,38 @@ from tqdm import trange
 
 import common
 import lidar
-from spatial_hash import HashSet, gather, voxelize
+from spatial_hash import KernelMap, gather, kernel_map, scatter, voxelize
 
 
-def kernel_map(coords: Tensor) -> Tensor:
-    """`[V, 27]`: the rows of each voxel's neighbours, or -1. Distinct keys keep their order."""
-    voxels = HashSet(len(coords), torch.int32, 3, coords.device, grow=False)
-    voxels.insert(coords)
-    steps = torch.arange(-1, 2, device=coords.device)
-    return voxels.find_neighbors(coords, torch.cartesian_prod(steps, steps, steps))
+def convolve(features: Tensor, weight: Tensor, pairs: KernelMap) -> Tensor:
+    """`weight` is `[tap, input channel, output channel]`."""
+    taps = gather(features, pairs.inputs).split(pairs.offset_splits.diff().tolist())
+    products = [rows @ matrix for rows, matrix in zip(taps, weight, strict=True)]
+    return scatter(torch.cat(products), pairs.outputs, len(pairs.coords))
 
 
-class SubmanifoldConv3d(torch.nn.Conv3d):
-    """A 3 x 3 x 3 `Conv3d` that is evaluated only at occupied voxels."""
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs, kernel_size=3, padding=1)
-
-    def forward(self, features: Tensor, neighbors: Tensor) -> Tensor:
-        weight = self.weight.flatten(2).mT.flatten(1)  # [output, offset and input]
-        return torch.nn.functional.linear(gather(features, neighbors).flatten(1), weight, self.bias)
+def kernel_maps(coords: Tensor) -> list[KernelMap]:
+    """Of each layer: within the fine level, down, within the coarse one, up, and fine again."""
+    fine, down = kernel_map(coords, 3, submanifold=True), kernel_map(coords, 2, stride=2)
+    up = down._replace(coords=coords, inputs=down.outputs, outputs=down.inputs)
+    return [fine, down, kernel_map(down.coords, 3, submanifold=True), up, fine]
 
 
-class Segmenter(torch.nn.Module):
-    def __init__(self, width: int = 8, classes: int = 3) -> None:
-        super().__init__()
-        sizes = [(1, width), (width, width), (width, classes)]
-        self.layers = torch.nn.ModuleList(SubmanifoldConv3d(*size) for size in sizes)
-
-    def forward(self, neighbors: Tensor) -> Tensor:
-        """It sees only which voxels are occupied."""
-        features = torch.ones(len(neighbors), 1, device=neighbors.device)
-        for layer in self.layers[:-1]:
-            features = layer(features, neighbors).relu()
-        return self.layers[-1](features, neighbors)
+def segment(weights: list[Tensor], maps: list[KernelMap]) -> Tensor:
+    """It sees only which voxels are occupied."""
+    occupied = weights[0].new_ones(len(maps[0].coords), 1)
+    features = skip = convolve(occupied, weights[0], maps[0]).relu()
+    for weight, pairs in zip(weights[1:-1], maps[1:-1], strict=True):
+        features = convolve(features, weight, pairs).relu()
+    return convolve(features + skip, weights[-1], maps[-1])
 
 
-def labelled_scan(x: float, beams: int, device: str) -> tuple[Tensor, Tensor, Tensor]:
-    """Voxels, their kernel map, and a class for each: ground, building, or tree or car."""
+def labelled_scan(x: float, beams: int, device: str) -> tuple[list[KernelMap], Tensor]:
+    """A scan's maps, and a class for each voxel: ground, building, or tree or car."""
     points = lidar.scan(x, beams).to(device)
     labels = torch.where(points[:, 2] < 0.19, 0, torch.where(points[:, 1].abs() > 13, 1, 2))
     voxels = voxelize(points, 0.4, features=labels, reduce="first")
-    return voxels.coords, kernel_map(voxels.coords), voxels.features
+    return kernel_maps(voxels.coords), voxels.features
 
 
 def main() -> None:
@@ -57,20 +47,21 @@ def main() -> None:
     options = parser.parse_args()
     torch.manual_seed(0)
 
-    _, neighbors, labels = labelled_scan(0, options.beams, options.device)
-    model = Segmenter().to(options.device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    maps, labels = labelled_scan(0, options.beams, options.device)
+    shapes = [(27, 1, 8), (8, 8, 8), (27, 8, 8), (8, 8, 8), (27, 8, 3)]
+    weights = [(0.1 * torch.randn(it, device=options.device)).requires_grad_() for it in shapes]
+    optimizer = torch.optim.Adam(weights, lr=0.02)
     for _ in trange(options.steps, desc="training"):
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(neighbors), labels).backward()
+        torch.nn.functional.cross_entropy(segment(weights, maps), labels).backward()
         optimizer.step()
 
-    coords, neighbors, labels = labelled_scan(200, options.beams, options.device)
-    guesses = model(neighbors).argmax(dim=1)
+    maps, labels = labelled_scan(200, options.beams, options.device)
+    guesses = segment(weights, maps).argmax(dim=1)
     accuracy = (guesses == labels).float().mean()
-    summary = f"{len(coords):,} voxels of an unseen scan, {accuracy:.1%} labelled correctly"
+    summary = f"{len(labels):,} voxels of an unseen scan, {accuracy:.1%} labelled correctly"
     print(summary)
-    common.save_labelled(coords, guesses, summary, options.out)
+    common.save_labelled(maps[0].coords, guesses, summary, options.out)
 
 
 if __name__ == "__main__":

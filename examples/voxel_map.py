@@ -1,27 +1,24 @@
-"""Fuses a drive's scans into a growing voxel map, and evicts what is left behind."""
+"""Fuses a drive's scans into a voxel map and evicts far voxels: on CUDA, in one graph replay."""
+
+from functools import partial
 
 import matplotlib.pyplot as plt
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from tqdm import trange
 
 import common
 import lidar
-from spatial_hash import HashMap, gather, voxelize
+from spatial_hash import HashMap
 
 
-def fuse(world: HashMap, points: Tensor, voxel_size: float) -> None:
-    """Adds the points to their voxels' sums of x, y, z and 1."""
-    terms = torch.nn.functional.pad(points, (0, 1), value=1)
-    frame = voxelize(points, voxel_size, features=terms, reduce="sum")
-    rows, _ = world.activate(frame.coords)
-    # Growth replaces the buffer, so it is fetched after `activate`.
-    world.value_tensor().index_add_(0, rows, frame.features)
-
-
-def evict_behind(world: HashMap, x: float, voxel_size: float) -> int:
-    keys = gather(world.key_tensor(), world.active_buf_indices())
-    return int(world.erase(keys[keys[:, 0] < x / voxel_size]).sum())
+def fuse(world: HashMap, points: Tensor, sensor: Tensor, voxel_size: float, reach: float) -> None:
+    """Adds the finite points to their voxels' sums of x, y, z and 1, and drops far voxels."""
+    keys = (points / voxel_size).floor().int()
+    world.accumulate(keys, pad(points, (0, 1), value=1), mask=points.isfinite().all(dim=1))
+    is_far = (world.key_tensor() * voxel_size - sensor).norm(dim=1) > reach
+    world.erase(world.key_tensor(), world.active_mask() & is_far)
 
 
 def main() -> None:
@@ -29,30 +26,29 @@ def main() -> None:
     parser.add_argument("--frames", type=int, default=60, help="two metres apart")
     parser.add_argument("--beams", type=int, default=48, help="of each simulated scan")
     parser.add_argument("--voxel-size", type=float, default=0.2)
-    parser.add_argument("--keep", type=float, default=50, help="metres kept behind the sensor")
+    parser.add_argument("--keep", type=float, default=55, help="metres kept around the sensor")
+    parser.add_argument("--capacity", type=int, default=2**19, help="voxels")
     options = parser.parse_args()
 
-    world = HashMap(1024, torch.int32, 3, torch.float32, 4, options.device)
-    evicted, history = 0, []
+    world = HashMap(options.capacity, torch.int32, 3, torch.float32, 4, options.device, grow=False)
+    points = torch.full((options.beams * 1024, 3), torch.nan, device=options.device)
+    sensor = points.new_zeros(3)
+    step = partial(fuse, world, points, sensor, options.voxel_size, options.keep)
+    if points.is_cuda:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        step = graph.replay
     for frame in trange(options.frames, desc="driving"):
-        x = 2.0 * frame
-        fuse(world, lidar.scan(x, options.beams, 1024).to(options.device), options.voxel_size)
-        evicted += evict_behind(world, x - options.keep, options.voxel_size)
-        history.append([world.capacity(), len(world), evicted])
-    summary = f"{options.frames} scans fused into {len(world):,} voxels, {evicted:,} evicted"
-    print(summary)
+        scan, sensor[0] = lidar.scan(2.0 * frame, options.beams, 1024), 2.0 * frame
+        points.fill_(torch.nan)[: len(scan)] = scan
+        step()
+    fused = options.frames - world.refused_inserts()
+    print(summary := f"{fused} of {options.frames} scans fused into {len(world):,} voxels")
 
-    sums = gather(world.value_tensor(), world.active_buf_indices())
-    centroids = sums[:, :3] / sums[:, 3:]
-    figure, (scene, chart) = plt.subplots(
-        2, figsize=(12, 9), height_ratios=[6, 1], layout="constrained"
-    )
-    common.draw_cloud(
-        scene, centroids, centroids[:, 2], summary, cmap=common.HEIGHTS, vmin=0, vmax=11
-    )
-    chart.plot(history, label=["capacity", "in the map", "evicted"])
-    chart.set(xlabel="scan", ylabel="voxels")
-    chart.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    _, sums = world.items()
+    means = sums[:, :3] / sums[:, 3:]
+    figure, panel = plt.subplots(figsize=(12, 8), layout="constrained")
+    common.draw_cloud(panel, means, means[:, 2], summary, cmap=common.HEIGHTS, vmin=0, vmax=11)
     common.save(figure, options.out)
 
 

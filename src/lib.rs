@@ -64,7 +64,10 @@ fn programs() -> impl Iterator<Item = cuda::Program> {
 /// Those that are no walks.
 const PROGRAMS: &[&cuda::Program] = &[
     &bucket_sort::cuda::PROGRAM,
+    &cuda::clear::PROGRAM,
     &hashmap::containers::PROGRAM,
+    &hashmap::containers::corners::PROGRAM,
+    &hashmap::containers::random_rows::PROGRAM,
     &hashmap::cuda::INSERT,
     &hashmap::cuda::ERASE,
     &hashmap::cuda::LOOKUP,
@@ -81,6 +84,8 @@ const PROGRAMS: &[&cuda::Program] = &[
     &compat::spatial_table::BUILD_PROGRAM,
     &compat::spatial_table::CHECK_PROGRAM,
     &voxelize::assign::cuda::PROGRAM,
+    &voxelize::kernel_map::cuda::SUBMANIFOLD,
+    &voxelize::kernel_map::cuda::STRIDED,
     &segments::edges::PROGRAM,
     &segments::fixed_point::PROGRAM,
     &segments::gather::PROGRAM,

@@ -14,6 +14,7 @@ SUPERSEDED = {
     "_radius_search",
     "_radius_knn",
     "_neighbor_list",
+    "_voxelize",
     "_voxelize_features",
     "_hashmap_gather",
 }
@@ -43,6 +44,8 @@ def jobs(points, batch):
     cell = torch.eye(3, device=points.device)
     return [
         *sh.voxelize(points, [0.2, 0.3, 0.4], batch, points, "max"),
+        *sh.voxelize(points, 0.2, None, points, "sum", ([0, 0, 0], [0.5, 1, 1]), 40),
+        *sh.kernel_map(sh.voxelize(points, 0.2).coords, 3, 2, [1, 0, 1]),
         *sh.neighbor_list(points, 0.2, cell, [True, False, True]),
         *sh.neighbor_list(points, 0.2, cell, half=True, max_pairs=500),
         *sh.neighbor_list(points, 0.2, cell, queries=points[:20], sort="distance"),
@@ -87,6 +90,7 @@ def backward_operators(points, batch):
     return [
         ops._scatter_backward(points[:2], batch, sources, "max"),
         ops._gather_sum_transposed(gradient, index, None, None, 200),
+        ops._cell_corners_backward(points[:, :2], points[:, :1]),
         ops._pair_dots(points, index, gradient, None),
         ops._distances_backward(gradient[:, :1], points, index, None, "L2", False),
         ops._vectors_backward(gradient, first, second, 200),
@@ -140,6 +144,8 @@ class Everything(torch.nn.Module):
         self.map = sh.HashMap(300, torch.int32, 3, *layout, device, grow=False)
         self.sums = sh.NeighborReduce(torch.exp)
         self.sums(torch.zeros(1, 3), 1.0)
+        self.grid = sh.HashEmbedding(2, 3, grow=False, device=device, init_std=0.5)
+        self.grid.requires_grad_(False)
 
     def forward(self, points, batch, keys, splits):
         return [
@@ -152,7 +158,10 @@ class Everything(torch.nn.Module):
             *map_operators(keys),
             *pair_function(self.sums, points),
             *self.map.assign(keys[:50], [points[:50], batch[:50]]),
+            *self.map.accumulate(keys, [points, batch], "sum", batch == 1),
             *self.map.lookup(keys, -1),
+            self.map.active_mask(),
+            self.grid.interpolate(points * 3),
         ]
 
 

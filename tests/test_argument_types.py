@@ -15,6 +15,7 @@ from spatial_hash import (
     edge_index,
     farthest_points,
     gather,
+    kernel_map,
     knn,
     neighbor_list,
     neighbor_matrix,
@@ -144,6 +145,9 @@ def good_calls(device):
         (gather, {"values": x, "index": batch, "fill": 0}),
         (voxelize, {"points": x, "voxel_size": 1, "batch": batch, "features": x, "reduce": "sum"}),
         (neighbor_list, {"positions": x, "cutoff": 0.5, "cell": cell, "pbc": True, "max_pairs": 9}),
+        (voxelize, {"points": x, "voxel_size": 1, "bounds": ([0] * 3, [1] * 3), "max_voxels": 4}),
+        (kernel_map, {"coords": keys, "kernel_size": 3, "stride": 2, "padding": 1, "dilation": 1}),
+        (kernel_map, {"coords": keys, "kernel_size": 3, "batch": batch, "submanifold": True}),
         (grid.build, {"points": x, "cell_width": 0.5, "batch": batch}),
         (grid.reserve, {"num_points": 9}),
         (grid.search, search),
@@ -153,6 +157,11 @@ def good_calls(device):
         (HashEmbedding, {"embedding_dim": 2, "key_dim": 3, "capacity": 4, "device": device}),
         *[(method, {"keys": keys, "values": values}) for method in (table.insert, table.assign)],
         *[(method, {"keys": keys}) for method in (table.activate, table.find, table.erase)],
+        *[(method, {"keys": keys, "mask": batch == 0}) for method in (table.activate, table.erase)],
+        (table.assign, {"keys": keys, "values": values, "mask": batch == 0}),
+        (table.accumulate, {"keys": keys, "values": values, "reduce": "max", "mask": batch == 0}),
+        (HashEmbedding, {"embedding_dim": 2, "key_dim": 3, "init_std": 0.5, "seed": 1}),
+        (embedding.interpolate, {"points": x}),
         (table.lookup, {"keys": keys, "default": 0}),
         (table.find_neighbors, {"keys": keys, "offsets": keys}),
         (table.reserve, {"capacity": 20}),
@@ -202,6 +211,8 @@ def test_every_argument_of_a_wrong_type_is_named(device):
                 "min_points",
             ):
                 wrongs += [20.5, "2"]
+            elif name in ("max_voxels", "kernel_size", "stride", "seed"):
+                wrongs += [2.5, "2"]
             for wrong in wrongs:
                 try:
                     call(**{**arguments, name: wrong})

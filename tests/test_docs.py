@@ -5,7 +5,6 @@ import re
 import pytest
 import torch
 
-from spatial_hash import HashMap
 from support import ROOT, run_python
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -29,16 +28,6 @@ def test_the_readme_makes_no_voxel_of_a_nan_point(device):
     exec(re.sub(r"(?m)^points = .*", "points = given", snippets("README.md")[0]), names)
     assert len(names["voxels"]) == 1
     assert torch.equal(names["voxels"].value_tensor()[0], points[0])
-
-
-def test_the_recipe_for_sums_adds_nothing_for_a_refused_key(device):
-    (line,) = re.findall(r".*index_add_.*", snippets("containers.md")[0])
-    voxels = HashMap(2, torch.int64, 1, torch.float32, (), device, grow=False)
-    voxels.activate(torch.tensor([5, 6], device=device))
-    rows, _ = voxels.activate(torch.tensor([5, 7, 6, 5], device=device))
-    accumulate = eval(f"lambda rows, weights: {line}", {"voxels": voxels})
-    torch.compile(accumulate)(rows, torch.tensor([1.0, 10, 100, 1000], device=device))
-    assert voxels.value_tensor().tolist() == [1001, 100]
 
 
 @pytest.mark.parametrize("name", PAGES)

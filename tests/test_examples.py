@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from spatial_hash import HashMap, gather, voxelize
+from spatial_hash import HashMap, voxelize
 from support import ROOT, run_python
 
 
@@ -211,26 +211,30 @@ def test_sparse_convolution_learns(run):
 
 def test_sparse_convolution_equals_a_dense_one(example, device):
     module = example("sparse_conv")
-    coords = voxelize(torch.rand(200, 3, device=device) * 8 - 3, 1.0).coords
+    coords = voxelize(torch.rand(200, 3, device=device) * 8, 1.0).coords
     features = torch.randn(len(coords), 4, dtype=torch.float64, device=device)
-    layer = module.SubmanifoldConv3d(4, 5).to(device, torch.float64)
-    x, y, z = (coords + 3).T
+    weight, (x, y, z) = features.new_empty(5, 4, 2, 2, 2).normal_(), coords.T
     dense = features.new_zeros(4, 8, 8, 8)
     dense[:, x, y, z] = features.T
-    expected = torch.nn.functional.conv3d(dense, layer.weight, layer.bias, padding=1)[:, x, y, z].T
-    torch.testing.assert_close(layer(features, module.kernel_map(coords)), expected)
+    coarse = torch.nn.functional.conv3d(dense, weight, stride=2)
+    expected = torch.nn.functional.conv_transpose3d(coarse, weight, stride=2)[:, x, y, z].T
+    (_, down, _, up, _), taps = module.kernel_maps(coords), weight.flatten(2).permute(2, 1, 0)
+    found = module.convolve(module.convolve(features, taps, down), taps.mT, up)
+    torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.caching_allocator
 def test_voxel_map(run, example, device):
-    assert number(run("voxel_map", "--frames", 3, "--beams", 8, "--keep", 5), "# evicted") > 0
+    options = "--frames", 3, "--beams", 8, "--capacity", 30_000
+    near, far = (run("voxel_map", *options, "--keep", keep) for keep in (9, 99))
+    assert "3 of 3" in far and 0 < number(near, "# voxels") < number(far, "# voxels")
     module, points = example("voxel_map"), torch.randn(3000, 3, device=device) * 3
-    world = HashMap(1, torch.int32, 3, torch.float32, 4, device)
+    world, points[7] = HashMap(1, torch.int32, 3, torch.float32, 4, device), torch.nan
     for frame in points.chunk(4):
-        module.fuse(world, frame, 1.0)
-        module.evict_behind(world, -2.0, 1.0)
-    kept = points[points[:, 0] >= -2]
+        module.fuse(world, frame, points.new_zeros(3), 1.0, 4.1)
+    kept = points[points.floor().norm(dim=1) < 4.1]
     expected = voxelize(kept, 1.0, features=kept)
-    sums = gather(world.value_tensor(), world.find(expected.coords)[0])
+    sums = world.lookup(expected.coords)
     assert len(world) == len(sums) and torch.equal(sums[:, 3].int(), expected.counts)
     torch.testing.assert_close(sums[:, :3] / sums[:, 3:], expected.features)
 

@@ -161,6 +161,13 @@ def test_opcheck(device):
     for operator, arguments in [
         (ops._voxelize, (points, [0.3], batch)),
         (ops._voxelize, (points, [0.3], None)),
+        (ops._voxelize_v2, (points, [0.3], batch, None, None, points, "max")),
+        (ops._voxelize_fixed, (points, [0.3], None, [0.0] * 3, [1.0] * 3, None, "sum", 9)),
+        (
+            ops._kernel_map,
+            (torch.arange(9, device=device)[:, None], [3], [2], [0], [1], None, False),
+        ),
+        (ops._cell_corners, (points, batch)),
         (ops._voxelize_features, (points, batch.int(), 2, "mean")),
         (ops._voxelize_features, (points, batch.int(), 2, "min")),
         (ops._neighbor_list, (points, 0.4, cell, [1], None, batch, False, None)),

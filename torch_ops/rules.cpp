@@ -43,6 +43,13 @@ Tensor gather_backward(const Operands& x, const Tensor& gradient, size_t) {
   return call("_gather_sum_transposed", {widened(gradient), index, none, none, x["rows"]});
 }
 
+// Callers reuse their index before the backward pass, so it gets a copy. Those of our own lookups,
+// which are not strict, are nobody else's.
+bool copy_given_index(Operands& x) {
+  if (x["strict"].toBool()) x.set("index", x.tensor("index").clone());
+  return remember_rows("values")(x);
+}
+
 Tensor scatter_backward(const Operands& x, const Tensor& gradient, size_t) {
   if (x["reduce"].toStringView() == "sum") return gather(gradient, x["index"]);
   return call("_scatter_backward", {gradient, x["index"], x["detail"], x["reduce"]});
@@ -62,6 +69,14 @@ Tensor scatter_alike(const Operands& x, const Tensor& values, size_t) {
   return at::cat({rows.new_zeros_symint(shape), rows}).gather(0, sources.to(at::kLong) + 1);
 }
 
+Rule voxelize_rule() {
+  const auto remember_size = [](Operands& x) {
+    x.set("size", x.tensor("counts").sym_size(0));
+    return true;
+  };
+  return {{"features"}, 4, {"index", "detail"}, remember_size, scatter_backward, scatter_alike};
+}
+
 Tensor gather_sum(const Operands& x, const IValue& values, const IValue& weights) {
   return call("_gather_sum", {values, x["index"], weights, x["row_splits"]});
 }
@@ -73,6 +88,56 @@ Tensor transposed(const Operands& x, const IValue& values, const IValue& weights
 
 Tensor pair_dots(const Operands& x, const IValue& values, const IValue& row_values) {
   return call("_pair_dots", {values, x["index"], row_values, x["row_splits"]});
+}
+
+// Multilinear weights.
+
+// A corner's weight is a product over the axes, of which each factor is linear in its own.
+class Corners {
+ public:
+  explicit Corners(const Operands& x) {
+    const Tensor given = x.tensor("points"), points = given.where(given.isfinite(), 0);
+    const int64_t dims = points.size(1);
+    const Tensor corners = at::arange(1 << dims, points.options().dtype(at::kInt));
+    for (int64_t axis = 0; axis < dims; ++axis) {
+      const Tensor column = points.slice(1, axis, axis + 1),
+                   above = column - column.detach().floor();
+      const Tensor is_above = corners.bitwise_and(1 << (dims - 1 - axis)) != 0;
+      factors_.push_back(above.where(is_above, 1 - above));
+      signs_.push_back(2 * is_above.to(points.scalar_type()) - 1);
+    }
+  }
+
+  // How the weights change as the points move; or their slopes along the axis `fixed`, if it is
+  // one.
+  Tensor changes(const Tensor& moves, size_t fixed = SIZE_MAX) const {
+    Tensor sum = factors_[0].new_zeros_symint(factors_[0].sym_sizes());
+    for (size_t moved = 0; moved < factors_.size(); ++moved) {
+      if (moved == fixed) continue;
+      Tensor term = moves.slice(1, moved, moved + 1);
+      for (size_t axis = 0; axis < factors_.size(); ++axis) {
+        term = term * (axis == moved || axis == fixed ? signs_[axis] : factors_[axis]);
+      }
+      sum = sum + term;
+    }
+    return sum;
+  }
+
+  // How the gradient in the points changes as they move, given that in the weights.
+  Tensor gradient_changes(const Tensor& moves, const Tensor& gradient) const {
+    Tensors columns;
+    for (size_t axis = 0; axis < factors_.size(); ++axis) {
+      columns.push_back((gradient * changes(moves, axis)).sum(1, true));
+    }
+    return at::cat(columns, 1);
+  }
+
+ private:
+  Tensors factors_, signs_;
+};
+
+Tensor corners_backward(const Operands& x, const Tensor& gradient, size_t) {
+  return call("_cell_corners_backward", {gradient, x["points"]});
 }
 
 // Distances.
@@ -286,10 +351,12 @@ std::map<std::string_view, Rule> make_rules() {
        {{"values"},
         0,
         {"index"},
-        remember_rows("values"),
+        copy_given_index,
         gather_backward,
         [](X x, T tangent, size_t) { return gather(tangent, x["index"]); }}},
       {"_scatter", {{"values"}, 0, {"index", "detail"}, {}, scatter_backward, scatter_alike}},
+      {"_voxelize_v2", voxelize_rule()},
+      {"_voxelize_fixed", voxelize_rule()},
       {"_scatter_backward",
        {{"values"},
         0,
@@ -335,6 +402,27 @@ std::map<std::string_view, Rule> make_rules() {
         [](X x, T tangent, size_t input) {
           return input == 0 ? pair_dots(x, tangent, x["row_values"])
                             : pair_dots(x, x["values"], tangent);
+        }}},
+
+      {"_cell_corners",
+       {{"points"},
+        2,
+        {"points"},
+        {},
+        corners_backward,
+        [](X x, T moves, size_t) { return Corners(x).changes(moves); }}},
+      {"_cell_corners_backward",
+       {{"gradient", "points"},
+        0,
+        {"gradient", "points"},
+        {},
+        [](X x, T moves, size_t input) {
+          return input == 0 ? Corners(x).changes(moves)
+                            : Corners(x).gradient_changes(moves, x.tensor("gradient"));
+        },
+        [](X x, T tangent, size_t input) {
+          return input == 0 ? corners_backward(x, tangent, 0)
+                            : Corners(x).gradient_changes(tangent, x.tensor("gradient"));
         }}},
 
       {"_radius_search_v2_coded", search_rule()},

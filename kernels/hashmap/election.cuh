@@ -65,12 +65,13 @@ DEVICE bool enter(const Job& job, u32 position, Outcome& outcome) {
 // The shared memory of the first pass. A scan repeats each key many times in a tile, and those would
 // all contend for one slot, so a key that is seen to repeat an earlier one leaves the bid to that.
 struct Electorate {
-  static constexpr u32 CELLS = 2 * TILE, LEADS = 1 << 15;
-  static_assert(TILE <= LEADS);
+  static constexpr u32 CELLS = 2 * TILE, SKIPPED = 1 << 14, LEADS = 1 << 15;
+  static_assert(TILE <= SKIPPED);
 
   // The lowest offset of the keys that hash to each cell, and later each bidder's record.
   alignas(8) u32 cells[CELLS];
-  // From each key back to its bidder. A bidder has 0, and `LEADS` once it is in the lead.
+  // From each key back to its bidder. A bidder has 0, and `LEADS` once it is in the lead. A key
+  // that the mask leaves out has `SKIPPED`.
   u16 distances[TILE];
   Queue<TILE> bidders;
   Heap heap;
@@ -82,6 +83,13 @@ struct Electorate {
     Key own[ROUNDS];
 #pragma unroll
     for (u32 round = 0; round < ROUNDS; ++round) own[round] = keys[min(tile_offset(round), length - 1)];
+    u32 skipped = 0;
+    if (job.wanted) {
+#pragma unroll
+      for (u32 round = 0; round < ROUNDS; ++round) {
+        skipped |= (u32)!job.wanted[tile_start() + min(tile_offset(round), length - 1)] << round;
+      }
+    }
 #pragma unroll
     for (u32 round = 0; round < ROUNDS; ++round) ((uint2*)cells)[tile_offset(round)] = {~0u, ~0u};
     bidders.clear();
@@ -93,7 +101,7 @@ struct Electorate {
 #pragma unroll
     for (u32 round = 0; round < ROUNDS; ++round) {
       own_cells[round] = &cells[__umulhi(Probe(own[round]).tag * MIX_FINGERPRINT, CELLS)];
-      atomicMin(own_cells[round], tile_offset(round));
+      if (!(skipped >> round & 1)) atomicMin(own_cells[round], tile_offset(round));
     }
     __syncthreads();
 
@@ -102,8 +110,9 @@ struct Electorate {
     for (u32 round = 0; round < ROUNDS; ++round) {
       const u32 offset = tile_offset(round), first = *own_cells[round];
       const bool repeats = first < offset && keys[first] == own[round];
-      distances[offset] = repeats ? offset - first : 0;
-      bids[round] = !repeats && offset < length;
+      const u32 distance = skipped >> round & 1 ? SKIPPED : repeats ? offset - first : 0;
+      distances[offset] = distance;
+      bids[round] = distance == 0 && offset < length;
     }
     bidders.push(bids, [](u32 round) { return tile_offset(round); });
   }
@@ -114,10 +123,10 @@ struct Electorate {
     u32 leads = 0;
 #pragma unroll
     for (u32 round = 0; round < ROUNDS; ++round) {
-      const u32 offset = tile_offset(round), distance = distances[offset] % LEADS;
+      const u32 offset = tile_offset(round), distance = distances[offset] % SKIPPED;
       const u32 lanes = __ballot_sync(FULL_WARP, distances[offset] >= LEADS);
       if (lane_id() == round) leads = lanes;
-      const u32 record = cells[offset - distance];
+      const u32 record = distances[offset] == SKIPPED ? NO_SLOT : cells[offset - distance];
       if (offset < tile_length(job)) records[offset] = distance && record > NO_SLOT ? REPEAT + distance : record;
     }
     if (leads) toggle_word(job.winners, tile_start() + tile_offset(lane_id()), leads);

@@ -44,6 +44,19 @@ KERNEL(THREADS) add_to_named_rows(EachPair job) {
 
   const u32 step = THREADS / job.lanes;
   for (u64 unit = threadIdx.x % job.lanes; unit < job.units; unit += job.lanes) {
+    // A scan's nearby pairs name the same rows, so a thread's terms wait until its row changes.
+    u64 row = NO_ROW;
+    Channels<Value> sums = {};
+    const auto move_to = [&](u64 next) {
+      if (next == row) return;
+#pragma unroll
+      for (u32 c = 0; c < WIDTH; ++c) {
+        if (row != NO_ROW)
+          atomicAdd((Value*)job.named + (row * job.units + unit) * WIDTH + c, sums[c]);
+        sums[c] = 0;
+      }
+      row = next;
+    };
     for (u32 start = threadIdx.x / job.lanes; start < job.tile; start += BATCH * step) {
       Channels<Value> values[BATCH];
 #pragma unroll
@@ -55,11 +68,12 @@ KERNEL(THREADS) add_to_named_rows(EachPair job) {
       for (u32 i = 0; i < BATCH; ++i) {
         const u32 place = start + i * step;
         if (tile.named[place] == NO_ROW) continue;
-        Value* totals = (Value*)job.named + (tile.named[place] * job.units + unit) * WIDTH;
+        move_to(tile.named[place]);
 #pragma unroll
-        for (u32 c = 0; c < WIDTH; ++c) atomicAdd(totals + c, tile.numbers[place] * values[i][c]);
+        for (u32 c = 0; c < WIDTH; ++c) sums[c] += tile.numbers[place] * values[i][c];
       }
     }
+    move_to(NO_ROW);
   }
 }
 

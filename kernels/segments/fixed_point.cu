@@ -1,4 +1,4 @@
-// src/segments/fixed_point.rs explains the arithmetic.
+// src/segments/fixed_point/mod.rs explains the arithmetic.
 
 #include "segments/index.cuh"
 
@@ -61,7 +61,7 @@ DEVICE void visit_runs(const Sums& job, Visit visit) {
   // A counting sort by the row's lowest bits.
   __shared__ u32 starts[TILE], sorted_rows[TILE];
   __shared__ u16 sorted_offsets[TILE];
-  const u32 start = blockIdx.x * TILE;
+  const u32 start = blockIdx.x / job.blocks_per_tile * TILE;
   IndexReader index{job.index};
   u32 rows[RUN], places[RUN];
   index.read(rows, [&](u32 i) { return start + i * THREADS + threadIdx.x; });
@@ -96,9 +96,11 @@ DEVICE void visit_runs(const Sums& job, Visit visit) {
   __syncthreads();
 
   // Neighbouring lanes take a run's channels, whose atomics then share a sector.
+  const bool takes_all = job.blocks_per_tile == 1;
 #pragma unroll 1
-  for (u32 item = threadIdx.x; item < CHANNELS * THREADS; item += THREADS) {
-    const u32 first = item / CHANNELS * RUN, channel = item % CHANNELS;
+  for (u32 item = threadIdx.x; item < (takes_all ? CHANNELS : 1) * THREADS; item += THREADS) {
+    const u32 first = (takes_all ? item / CHANNELS : item) * RUN;
+    const u32 channel = (takes_all ? item : blockIdx.x) % CHANNELS;
     Run run;
 #pragma unroll
     for (u32 i = 0; i < RUN; ++i) {
@@ -112,6 +114,7 @@ DEVICE void visit_runs(const Sums& job, Visit visit) {
 KERNEL(THREADS) find_scales(Sums job) {
   admit_next_kernel();
   visit_runs(job, [&](const Run& run, u32 channel) {
+    await_previous_kernel();
     u32 peak = 0, count = 0;
 #pragma unroll
     for (u32 i = 0; i < RUN; ++i) {
@@ -154,4 +157,39 @@ KERNEL(THREADS) write_sums(Sums job) {
   const Scale scale = Scale::of(job, row, element % CHANNELS);
   job.result[element] = scale.result(job.totals[element], job.fractions[element], job.counts);
   if (job.counts && element % CHANNELS == 0) job.counts[row] = scale.count;
+}
+
+// A stored value is the first term of its row.
+
+// Calls `visit(element, row, channel)` for the rows that are stored, which come first.
+template <class Visit>
+DEVICE void visit_stored(const Sums& job, Visit visit) {
+  for (u64 element = thread_id();; element += thread_count()) {
+    const u64 row = element / CHANNELS;
+    if (row >= job.index.limit || job.stored_rows[row] < 0) return;
+    visit(element, row, element % CHANNELS);
+  }
+}
+
+KERNEL(THREADS) start_from_stored(Sums job) {
+  await_previous_kernel();
+  admit_next_kernel();
+  visit_stored(job, [&](u64 element, u32 row, u32 channel) {
+    const i64 source = job.stored_sources[row];
+    const f32 value = source < 0 ? 0 : job.result[source * CHANNELS + channel];
+    scales_of(job, row)[channel] = __float_as_uint(value) & ~(1u << 31);
+    job.totals[element] = job.fractions[element] = 0;
+    if (channel == 0) scales_of(job, row)[CHANNELS] = source >= 0;
+  });
+}
+
+KERNEL(THREADS) replace_stored(Sums job) {
+  await_previous_kernel();
+  visit_stored(job, [&](u64 element, u32 row, u32 channel) {
+    f32& stored = job.result[(u64)job.stored_rows[row] * CHANNELS + channel];
+    const Scale scale = Scale::of(job, row, channel);
+    i64 total = job.totals[element], fractions = job.fractions[element];
+    if (job.stored_sources[row] >= 0) scale.add_term(stored, total, fractions);
+    stored = scale.result(total, fractions, false);
+  });
 }

@@ -12,6 +12,7 @@ from .containers import HashEmbedding, HashMap, HashSet, ShardedHashMap
 from .edges import edge_index
 from .hash_grid import HashGrid
 from .indexing import gather, gather_sum, group_indices, scatter
+from .kernel_maps import KernelMap, kernel_map
 from .pair_function import NeighborReduce
 from .periodic import NeighborList, NeighborMatrix, neighbor_list, neighbor_matrix
 from .point_tree import PointTree
@@ -24,6 +25,7 @@ __all__ = [
     "HashGrid",
     "HashMap",
     "HashSet",
+    "KernelMap",
     "NearestNeighbors",
     "NeighborList",
     "NeighborMatrix",
@@ -39,6 +41,7 @@ __all__ = [
     "gather",
     "gather_sum",
     "group_indices",
+    "kernel_map",
     "knn",
     "neighbor_list",
     "neighbor_matrix",

@@ -154,6 +154,8 @@ def _expected(annotation: Any) -> str:
         *others, last = dict.fromkeys(map(_expected, members))
         return f"{', '.join(others)} or {last}" if others else last
     if origin in (list, tuple, Sequence):
+        if typing.get_origin(members[0]):
+            return "a list of lists"
         return f"a list of {getattr(members[0], '__name__', members[0])}"
     return _NAMES.get(annotation) or f"a {(origin or annotation).__name__}"
 

@@ -21,7 +21,9 @@ def _looped(operator: Any) -> Rule:
     def rule(info: Any, dims: Dims, *arguments: Any) -> tuple[Any, Any]:
         def call(item: int) -> Any:
             both = zip(arguments, dims, strict=True)
-            return operator(*(it if dim is None else it.select(dim, item) for it, dim in both))
+            return operator(
+                *(it.select(dim, item) if isinstance(dim, int) else it for it, dim in both)
+            )
 
         if info.batch_size == 0:
             return _no_results(operator, dims, arguments), 0
@@ -81,7 +83,22 @@ def _gather(
     return _ops._gather(values, index, *options), 0
 
 
+def _voxelize(operator: Any) -> Rule:
+    """A batch of features that share their points is more channels."""
+
+    def rule(info: Any, dims: Dims, *arguments: Any) -> tuple[Any, Any]:
+        if dims[0] is not None or dims[2] is not None:
+            return _looped(operator)(info, dims, *arguments)
+        results = operator(*arguments[:5], arguments[5].movedim(dims[5], -1), *arguments[6:])
+        last = results[4].dim() - 1
+        return results, (*[None] * 4, last, last if results[5].dim() > 1 else None, None)
+
+    return rule
+
+
 torch.library.register_vmap(_ops._gather.default, _gather)
+for _operator in (_ops._voxelize_v2, _ops._voxelize_fixed):
+    torch.library.register_vmap(_operator.default, _voxelize(_operator))
 for _operator in (_ops._scatter, _ops._gather_sum, _ops._gather_sum_transposed):
     torch.library.register_vmap(_operator.default, _as_channels(_operator))
 for _operator in (
@@ -92,5 +109,7 @@ for _operator in (
     _ops._distances_backward,
     _ops._vectors_backward,
     _ops._cell_backward,
+    _ops._cell_corners,
+    _ops._cell_corners_backward,
 ):
     torch.library.register_vmap(_operator.default, _looped(_operator))

@@ -70,6 +70,14 @@ pub fn make_room<T>(items: &mut Vec<T>, additional: usize) {
     }
 }
 
+/// `vec![item; length]`, through [`make_room`].
+pub fn filled<T: Clone>(length: usize, item: T) -> Vec<T> {
+    let mut items = Vec::new();
+    make_room(&mut items, length);
+    items.resize(length, item);
+    items
+}
+
 /// Refuses new host memory that the process's container has no room for.
 pub fn ensure_room(bytes: usize) -> Result<()> {
     // Less is not worth the time of asking.

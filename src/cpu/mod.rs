@@ -7,7 +7,7 @@ mod scattered;
 mod workers;
 
 pub use memory::{
-    OutOfMemory, atomic_u32, atomic_u64, ensure_room, make_room, physical_memory,
+    OutOfMemory, atomic_u32, atomic_u64, ensure_room, filled, make_room, physical_memory,
     prefer_huge_pages, prefetch, prefetch_row,
 };
 pub use per_process::PerProcess;

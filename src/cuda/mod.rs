@@ -2,6 +2,7 @@
 //!
 //! Nothing of CUDA is linked. The driver and NVRTC are opened only when a CUDA tensor arrives.
 
+pub mod clear;
 mod declare;
 mod disk_cache;
 mod files;

@@ -5,6 +5,7 @@ use tch::Tensor;
 
 use super::layout::{Backend, low_mask};
 use super::map::{Keys, Map};
+use super::mask::Mask;
 use super::scratch::Scratch;
 use super::{key, layout, scratch};
 use crate::cuda::{
@@ -63,6 +64,8 @@ kernel_struct! {
         keys: DevicePtr<u8>,
         count: u32,
         position_mask: u32,
+        /// The keys that an insert or an erase takes. Null for all.
+        wanted: DevicePtr<u8>,
         offsets: DevicePtr<i64>,
         offset_count: u32,
         /// The keys to which one thread adds its offset.
@@ -96,6 +99,7 @@ impl Job {
             keys: DevicePtr::of(keys),
             count: count as u32,
             position_mask: low_mask(count),
+            wanted: DevicePtr::NULL,
             offsets: DevicePtr::NULL,
             offset_count: 0,
             run_length: 0,
@@ -152,6 +156,7 @@ fn load(program: &Program, map: &Map) -> Result<Kernels> {
 pub fn insert(
     map: &Map,
     keys: &Keys,
+    mask: &Mask,
     scratch: &Scratch,
     indices: &Tensor,
     inserted: &Tensor,
@@ -170,13 +175,19 @@ pub fn insert(
         scratch,
         kernels.stream,
     )?;
-    let job = Job { indices: DevicePtr::of(indices), ..job };
+    let job = Job { indices: DevicePtr::of(indices), wanted: mask.on_gpu(), ..job };
     kernels.launch(insert_elect, job.each_tile(rounds), job)?;
     kernels.launch_early(insert_rank, job.winners.grid(), job)?;
     kernels.launch_early(insert_commit, job.each_tile(rounds), job)
 }
 
-pub fn erase(map: &Map, keys: &Keys, scratch: &Scratch, erased: &Tensor) -> Result<()> {
+pub fn erase(
+    map: &Map,
+    keys: &Keys,
+    mask: &Mask,
+    scratch: &Scratch,
+    erased: &Tensor,
+) -> Result<()> {
     if keys.count == 0 {
         return Ok(());
     }
@@ -186,6 +197,7 @@ pub fn erase(map: &Map, keys: &Keys, scratch: &Scratch, erased: &Tensor) -> Resu
         scratch,
         kernels.stream,
     )?;
+    let job = Job { wanted: mask.on_gpu(), ..job };
     kernels.launch(erase_elect, job.each_key(), job)?;
     kernels.launch_early(erase_rank, job.winners.grid(), job)?;
     // Even a small erase may be the one that has to wipe the whole table's marks.

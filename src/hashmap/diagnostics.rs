@@ -57,6 +57,12 @@ pub const ACTIVE_INDICES: Operator = Operator {
     run: |call| read(call, active_indices),
 };
 
+pub const ACTIVE_MASK: Operator = Operator {
+    schema: "hashmap_active_mask(Tensor table, Tensor key_buffer) -> Tensor",
+    waits: false,
+    run: |call| read(call, live_rows),
+};
+
 pub const BUCKET_SIZES: Operator = Operator {
     schema: "hashmap_bucket_sizes(Tensor table, Tensor key_buffer) -> Tensor",
     waits: false,

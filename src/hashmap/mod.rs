@@ -17,6 +17,7 @@ mod key;
 mod layout;
 mod lifecycle;
 mod map;
+mod mask;
 mod operators;
 mod scratch;
 pub mod values;
@@ -25,9 +26,6 @@ use crate::torch::Operator;
 
 #[cfg(feature = "python")]
 pub use layout::table_length_terms;
-
-pub use lifecycle::CREATE;
-pub use operators::INSERT;
 
 pub const OPERATORS: &[Operator] = &[
     operators::INSERT,
@@ -41,6 +39,7 @@ pub const OPERATORS: &[Operator] = &[
     diagnostics::SIZE,
     diagnostics::REFUSALS,
     diagnostics::ACTIVE_INDICES,
+    diagnostics::ACTIVE_MASK,
     diagnostics::BUCKET_SIZES,
     diagnostics::SLABS_PER_SUPERBLOCK,
     diagnostics::CHECK,

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use tch::{Device, Kind, Tensor};
 
 use super::map::{Keys, Map, apart_from};
+use super::mask::Mask;
 use super::scratch::Scratch;
 use super::values::Store;
 use super::{cpu, cuda};
@@ -11,7 +12,7 @@ use crate::torch::{Call, Operator, TensorExt, empty, ensure_on};
 
 pub const INSERT: Operator = Operator {
     schema: "hashmap_insert(Tensor(a!) table, Tensor(b!) key_buffer, Tensor keys, \
-             Tensor(c!)? value_buffer=None, Tensor? values=None) \
+             Tensor(c!)? value_buffer=None, Tensor? values=None, Tensor? mask=None) \
              -> (Tensor indices, Tensor inserted)",
     waits: false,
     run: hashmap_insert,
@@ -22,13 +23,19 @@ fn hashmap_insert(call: &Call) -> Result<Vec<Tensor>> {
     let mut keys = map.keys(call)?;
     keys.tensor = apart_from(keys.tensor, &[map.table, map.key_buffer])?;
     let store = value_store(call, &map, keys.count)?;
+    let mask = Mask::of_call(call, &keys, &[map.table, map.key_buffer])?;
     let mut indices = empty(&[keys.count], Kind::Int, map.device)?;
     let mut inserted = empty(&[keys.count], Kind::Bool, map.device)?;
+    let keys = mask.select(keys)?;
     let scratch = Scratch::for_insert(keys.count, map.device)?;
     let _lock = map.lock_to_write();
-    match map.device {
-        Device::Cpu => cpu::insert(&map, &keys, &scratch, &mut indices, &mut inserted)?,
-        _ => cuda::insert(&map, &keys, &scratch, &indices, &inserted)?,
+    if map.device == Device::Cpu {
+        let (rows, flags) = (indices.as_mut_slice()?, inserted.as_mut_slice()?);
+        cpu::insert(&map, &keys, &scratch, &mut rows[..keys.count], &mut flags[..keys.count])?;
+        mask.spread(rows, keys.count, u32::MAX)?;
+        mask.spread(flags, keys.count, 0)?;
+    } else {
+        cuda::insert(&map, &keys, &mask, &scratch, &indices, &inserted)?;
     }
     if let Some(store) = store {
         store.run(&indices, &inserted)?;
@@ -76,7 +83,7 @@ pub fn find(map: &Map, keys: &Keys) -> Result<[Tensor; 2]> {
     let mut indices = empty(&[keys.count], Kind::Int, map.device)?;
     let mut found = empty(&[keys.count], Kind::Bool, map.device)?;
     match map.device {
-        Device::Cpu => cpu::find(map, keys, &mut indices, &mut found)?,
+        Device::Cpu => cpu::find(map, keys, indices.as_mut_slice()?, found.as_mut_slice()?)?,
         _ => cuda::find(map, keys, &indices, &found)?,
     }
     Ok([indices, found])
@@ -102,7 +109,8 @@ fn hashmap_find_neighbors(call: &Call) -> Result<Vec<Tensor>> {
 }
 
 pub const ERASE: Operator = Operator {
-    schema: "hashmap_erase(Tensor(a!) table, Tensor key_buffer, Tensor keys) -> Tensor erased",
+    schema: "hashmap_erase(Tensor(a!) table, Tensor key_buffer, Tensor keys, Tensor? mask=None) \
+             -> Tensor erased",
     waits: false,
     run: hashmap_erase,
 };
@@ -112,11 +120,16 @@ fn hashmap_erase(call: &Call) -> Result<Vec<Tensor>> {
     let mut keys = map.keys(call)?;
     keys.tensor = apart_from(keys.tensor, &[map.table])?;
     let mut erased = empty(&[keys.count], Kind::Bool, map.device)?;
+    let mask = Mask::of_call(call, &keys, &[map.table])?;
+    let keys = mask.select(keys)?;
     let scratch = Scratch::for_erase(keys.count, map.device)?;
     let _lock = map.lock_to_write();
-    match map.device {
-        Device::Cpu => cpu::erase(&map, &keys, &scratch, &mut erased)?,
-        _ => cuda::erase(&map, &keys, &scratch, &erased)?,
+    if map.device == Device::Cpu {
+        let flags = erased.as_mut_slice()?;
+        cpu::erase(&map, &keys, &scratch, &mut flags[..keys.count])?;
+        mask.spread(flags, keys.count, 0)?;
+    } else {
+        cuda::erase(&map, &keys, &mask, &scratch, &erased)?;
     }
     Ok(vec![erased])
 }

@@ -7,7 +7,7 @@ use tch::{Device, Tensor};
 
 use super::values::{extents, row_count};
 use super::{DeviceIndex, HostIndex, Index};
-use crate::cpu::{Workers, prefetch_row};
+use crate::cpu::{Workers, prefetch_row, vectorized};
 use crate::cuda::{DevicePtr, Grid, Program, Stream, kernel_struct, kernels, shared_constants};
 use crate::torch::{IndexError, Operator, TensorExt, Value, empty_as, fill};
 
@@ -132,15 +132,44 @@ impl HostGather<'_> {
         entries: &[impl Copy + Into<i64>],
         width: usize,
     ) -> bool {
-        match width {
-            1 => self.copy_rows(result, entries, 1),
-            2 => self.copy_rows(result, entries, 2),
-            4 => self.copy_rows(result, entries, 4),
-            8 => self.copy_rows(result, entries, 8),
-            12 => self.copy_rows(result, entries, 12),
-            16 => self.copy_rows(result, entries, 16),
-            _ => self.copy_rows(result, entries, width),
+        macro_rules! by_width {
+            ($($width:literal)*) => {
+                match width {
+                    $($width if self.stride == $width => self.copy_packed::<$width>(result, entries),)*
+                    4 => self.copy_rows(result, entries, 4),
+                    8 => self.copy_rows(result, entries, 8),
+                    12 => self.copy_rows(result, entries, 12),
+                    _ => self.copy_rows(result, entries, width),
+                }
+            };
         }
+        by_width!(1 2 4 8 12 16 24 32 64 128)
+    }
+
+    /// With rows as arrays, one comparison tells both padding and the end of the values.
+    fn copy_packed<const WIDTH: usize>(
+        &self,
+        result: &mut [u8],
+        entries: &[impl Copy + Into<i64>],
+    ) -> bool {
+        let (rows, mut is_good) = (self.span.as_chunks::<WIDTH>().0, true);
+        let filler: [u8; WIDTH] = std::array::from_fn(|byte| self.pattern[byte % 16]);
+        vectorized(
+            #[inline(always)]
+            || {
+                let results = result.as_chunks_mut().0.iter_mut().zip(entries);
+                for (position, (result, &entry)) in results.enumerate() {
+                    if let Some(&ahead) = entries.get(position + LOOKAHEAD).filter(|_| WIDTH > 16) {
+                        prefetch_row(rows, ahead.into() as usize, 1);
+                    }
+                    match rows.get(entry.into() as usize) {
+                        Some(row) => *result = *row,
+                        None => (*result, is_good) = (filler, is_good & (entry.into() == -1)),
+                    }
+                }
+                is_good
+            },
+        )
     }
 
     #[inline(always)]

@@ -18,15 +18,6 @@ impl Operator {
         let name = self.schema.split('(').next().unwrap_or_default();
         name.trim_start_matches('_').trim_end_matches("_v2")
     }
-
-    /// Runs it from another operator, given every argument of its schema.
-    pub fn call<const RESULTS: usize>(
-        &self,
-        arguments: Vec<(&str, Value)>,
-    ) -> Result<[Tensor; RESULTS]> {
-        let results = (self.run)(&Call::new(arguments))?.try_into().ok();
-        results.with_context(|| format!("internal error: {} has other results", self.name()))
-    }
 }
 
 pub enum Value<'a> {

@@ -58,7 +58,7 @@ class Ranks:
 
 def sharded_map_agrees_with_a_single_map(ranks):
     sharded, single = ranks.new_map(), two_value_map(2, ranks.device)
-    for step, method in enumerate(["insert", "assign", "erase"] * 5):
+    for step, method in enumerate(["insert", "assign", "accumulate", "erase"] * 4):
         batches = ranks.batches(step, span=30 + 20 * step)
         keys, joined = batches[ranks.rank], torch.cat(batches)
         if method == "erase":
@@ -132,6 +132,7 @@ def bad_input_on_one_rank_raises_on_all(ranks):
     faults = [
         (lambda: sharded.insert(new.float(), values_of(new)), "keys must be int32"),
         (lambda: sharded.insert(new, values_of(old)), r"values\[0\] must have shape"),
+        (lambda: sharded.accumulate(new, values_of(new), "mean"), "reduce must be"),
         (lambda: sharded.insert(None, None), "keys must be a torch.Tensor, got None"),
     ]
     if ranks.count > 1:
@@ -221,6 +222,21 @@ def replicas_of_an_embedding_train_as_one_process(ranks):
                 each.erase(keys[keys[:, 0] % 4 == 0])
         assert contents(replica) == contents(alone)
         torch.testing.assert_close(replica.weight, alone.weight)
+
+
+class Field(HashEmbedding):
+    forward = HashEmbedding.interpolate
+
+
+def replicas_of_a_feature_grid_train_as_one_process(ranks):
+    replica, alone = (Field(2, 3, capacity=999, init_std=1, device=ranks.device) for _ in range(2))
+    batches = [batch / 3 for batch in ranks.batches(1)]
+    batches[0][0] = torch.nan
+    wrapper = ranks.wrap(replica)
+    wrapper(batches[ranks.rank]).square().sum().backward()
+    (alone(torch.cat(batches)).square().sum() / ranks.count).backward()
+    assert contents(replica) == contents(alone)
+    torch.testing.assert_close(replica.weight.grad, alone.weight.grad)
 
 
 def a_replicated_embedding_cannot_grow(ranks):
@@ -342,6 +358,7 @@ CASES = [
     a_checkpoint_loads_on_any_number_of_ranks,
     each_replica_keeps_its_own_map,
     replicas_of_an_embedding_train_as_one_process,
+    replicas_of_a_feature_grid_train_as_one_process,
     a_replicated_embedding_cannot_grow,
     replicate_trains_an_embedding_as_one_process,
     sharding_refuses_an_embedding_and_leaves_a_map,

@@ -19,7 +19,7 @@ OPERATORS = {
     "erase": [*STATE, "keys"],
     "store": ["value_buffer", "indices", "mask", "values"],
     "reserve": [*STATE, "capacity"],
-    **dict.fromkeys(["clear", "size", "refusals", "active_indices", "check"], STATE),
+    **dict.fromkeys(["clear", "size", "refusals", "active_indices", "active_mask", "check"], STATE),
     **dict.fromkeys(["bucket_sizes", "slabs_per_superblock"], STATE),
 }
 
@@ -130,6 +130,8 @@ def expected_results(operator, model, given):
             return [model.refusals]
         case "active_indices":
             return [sorted(rows.values())]
+        case "active_mask":
+            return [[row in rows.values() for row in range(model.capacity)]]
     return []
 
 

@@ -247,7 +247,7 @@ def test_the_error_names_the_first_point_beyond_int32(device):
     ("change", "message"),
     [
         ({"points": torch.zeros(4)}, "points must have shape"),
-        ({"points": torch.zeros(4, 3, dtype=torch.int64)}, "points must be float"),
+        ({"points": torch.zeros(4, 3, dtype=torch.bool)}, "points must be float"),
         ({"points": torch.full((4, 3), 1e38), "voxel_size": 1e-9}, "within int32"),
         ({"voxel_size": 0.0}, "voxel_size must be positive"),
         ({"voxel_size": [1.0, NAN, 1.0]}, "voxel_size must be positive"),

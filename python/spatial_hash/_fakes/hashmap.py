@@ -39,6 +39,7 @@ def _insert(
     keys: Tensor,
     value_buffer: Tensor | None = None,
     values: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     return _indices_and_mask(keys)
 
@@ -54,7 +55,7 @@ def _find_neighbors(table: Tensor, key_buffer: Tensor, keys: Tensor, offsets: Te
 
 
 @register_fake("spatial_hash::hashmap_erase")
-def _erase(table: Tensor, key_buffer: Tensor, keys: Tensor) -> Tensor:
+def _erase(table: Tensor, key_buffer: Tensor, keys: Tensor, mask: Tensor | None = None) -> Tensor:
     return table.new_empty(keys.shape[0], dtype=torch.bool)
 
 
@@ -70,6 +71,11 @@ register_fake("spatial_hash::hashmap_check", _count)
 @register_fake("spatial_hash::hashmap_active_indices")
 def _active_indices(table: Tensor, key_buffer: Tensor) -> Tensor:
     return table.new_empty(get_ctx().new_dynamic_size())
+
+
+@register_fake("spatial_hash::hashmap_active_mask")
+def _active_mask(table: Tensor, key_buffer: Tensor) -> Tensor:
+    return table.new_empty(key_buffer.shape[0], dtype=torch.bool)
 
 
 def _histogram(table: Tensor, key_buffer: Tensor) -> Tensor:

@@ -15,7 +15,8 @@ from torch.jit import is_scripting, is_tracing
 from .._arguments import checked_arguments
 from .atomic import atomic, uncompiled, uninterrupted
 from .checkpoints import guard_checkpoints
-from .key_index import KeyIndex, Registered, format_version
+from .diagnostics import Diagnosed
+from .key_index import KeyIndex, format_version
 from .locks import give_lock
 from .pickling import postponed, safe_from_threads
 from .rows import padded, padded_gradient
@@ -37,14 +38,13 @@ def as_shape(name: str, shape: Shape) -> list[int]:
     return extents
 
 
-class Container(torch.nn.Module):
+class Container(Diagnosed):
     """Keys with rows. Subclasses add the tensors that those rows index."""
 
     __constants__ = ["grow", "_max_capacity"]  # noqa: RUF012
     __jit_unused_properties__ = ["device", "backend", "is_cpu", "is_cuda"]  # noqa: RUF012
 
     _key_shape: list[int]
-    key_index = Registered[KeyIndex]("_modules")
     if TYPE_CHECKING:  # TorchScript would try to read these annotations.
         _lock: threading.RLock
         _threads: set[int]
@@ -90,16 +90,20 @@ class Container(torch.nn.Module):
         """Takes over new memory for them, and allocates none."""
 
     def _insert_or_refuse(
-        self, table: Tensor, key_buffer: Tensor, keys: Tensor, values: list[Tensor]
+        self,
+        table: Tensor,
+        key_buffer: Tensor,
+        keys: Tensor,
+        values: list[Tensor],
+        mask: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         """Inserts flat keys without growing. With no values, new rows are zeroed."""
-        indices, inserted = torch.ops.spatial_hash.hashmap_insert(table, key_buffer, keys)
+        indices, inserted = torch.ops.spatial_hash.hashmap_insert(
+            table, key_buffer, keys, None, None, mask
+        )
         return indices, inserted
 
-    # TorchScript has no `super()`, so overrides of these two call the same helpers.
-    def _erase(self, keys: Tensor) -> Tensor:
-        return self._remove_keys(keys)
-
+    # TorchScript has no `super()`, so an override calls the same helper.
     def _clear(self) -> None:
         self._remove_all_keys()
 
@@ -127,12 +131,6 @@ class Container(torch.nn.Module):
             index.table, index.key_buffer, self._flat("keys", keys), self._flat("offsets", offsets)
         )
         return rows
-
-    @torch.jit.export
-    @atomic
-    def erase(self, keys: Tensor) -> Tensor:
-        """Removes keys and frees their rows. True at the first occurrence of each key removed."""
-        return self._erase(self._flat("keys", keys))
 
     @torch.jit.export
     @atomic
@@ -183,6 +181,14 @@ class Container(torch.nn.Module):
         return rows
 
     @torch.jit.export
+    @atomic
+    def active_mask(self) -> Tensor:
+        """Whether each row is in use, as bool `[capacity]`. It never waits."""
+        index = self.key_index
+        mask: Tensor = torch.ops.spatial_hash.hashmap_active_mask(index.table, index.key_buffer)
+        return mask
+
+    @torch.jit.export
     def key_tensor(self) -> Tensor:
         """The live `[capacity, *key_shape]` buffer of keys, to read only. Growth replaces it."""
         buffer = self.key_index.key_buffer
@@ -207,44 +213,6 @@ class Container(torch.nn.Module):
     def backend(self) -> str:
         """`"flat"` or `"slab"`."""
         return self.key_index.backend
-
-    # Diagnostics.
-
-    @torch.jit.export
-    def bucket_count(self) -> int:
-        """The number of buckets in the table."""
-        return self.bucket_sizes().size(0)
-
-    @torch.jit.export
-    @atomic
-    def bucket_sizes(self) -> Tensor:
-        """How many keys have each bucket as their home, as int64 `[bucket_count]`."""
-        index = self.key_index
-        sizes: Tensor = torch.ops.spatial_hash.hashmap_bucket_sizes(index.table, index.key_buffer)
-        return sizes
-
-    @torch.jit.export
-    @uncompiled
-    def load_factor(self) -> float:
-        """The size over the bucket count. Waits for the device."""
-        return self.size() / self.bucket_count()
-
-    @torch.jit.export
-    @uncompiled
-    def refused_inserts(self) -> int:
-        """How many batches did not fit while `grow` was false. Waits for the device."""
-        index = self.key_index
-        return int(torch.ops.spatial_hash.hashmap_refusals(index.table, index.key_buffer))
-
-    @torch.jit.export
-    @atomic
-    def slabs_per_superblock(self) -> Tensor:
-        """For the `"slab"` backend, how many slabs of each superblock are in use."""
-        index = self.key_index
-        counts: Tensor = torch.ops.spatial_hash.hashmap_slabs_per_superblock(
-            index.table, index.key_buffer
-        )
-        return counts
 
     # Copying, moving and loading.
 
@@ -384,10 +352,10 @@ class Container(torch.nn.Module):
             )
         return keys.flatten(1)
 
-    def _remove_keys(self, keys: Tensor) -> Tensor:
+    def _remove_keys(self, keys: Tensor, mask: Tensor | None) -> Tensor:
         index = self.key_index
         table = index.table
-        erased: Tensor = torch.ops.spatial_hash.hashmap_erase(table, index.key_buffer, keys)
+        erased: Tensor = torch.ops.spatial_hash.hashmap_erase(table, index.key_buffer, keys, mask)
         if self.grow and not torch.compiler.is_compiling():
             index.spend_room(table, 0)
         return erased
@@ -399,47 +367,51 @@ class Container(torch.nn.Module):
         if not torch.compiler.is_compiling() and not (index.table.is_cuda and _may_be_capturing()):
             index.set_room(index.table, self.capacity())
 
-    def _insert(self, keys: Tensor, values: list[Tensor]) -> tuple[Tensor, Tensor]:
+    def _insert(
+        self, keys: Tensor, values: list[Tensor], mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         index = self.key_index
         table = index.table
         if not self.grow:
-            return self._insert_or_refuse(table, index.key_buffer, keys, values)
+            return self._insert_or_refuse(table, index.key_buffer, keys, values, mask)
         if not is_scripting():
             # Not `is_compiling`, which is also true while another thread compiles.
             if is_dynamo_compiling() or is_exporting():
-                return self._insert_outside_graph(keys, values)
+                return self._insert_outside_graph(keys, values, mask)
             if is_tracing():
                 record_growth(
-                    table, index.key_buffer, self._row_tensors(), keys, self._max_capacity
+                    table, index.key_buffer, self._row_tensors(), keys, mask, self._max_capacity
                 )
-                return self._insert_or_refuse(table, index.key_buffer, keys, values)
+                return self._insert_or_refuse(table, index.key_buffer, keys, values, mask)
         if table.is_cuda and _may_be_capturing():
             torch.ops.spatial_hash._hashmap_forbid_capture(index.format_version)
         # Try first and ask afterwards: most batches that might not fit do.
-        result = self._insert_or_refuse(table, index.key_buffer, keys, values)
+        result = self._insert_or_refuse(table, index.key_buffer, keys, values, mask)
         if index.spend_room(table, keys.shape[0]) >= 0:
             return result
-        return self._grow_if_refused(keys, values, result)
+        return self._grow_if_refused(keys, values, mask, result)
 
     @uncompiled
-    def _insert_outside_graph(self, keys: Tensor, values: list[Tensor]) -> tuple[Tensor, Tensor]:
+    def _insert_outside_graph(
+        self, keys: Tensor, values: list[Tensor], mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         if is_exporting():
             raise RuntimeError("an exported program cannot grow a container: use grow=False")
-        return self._insert(keys, values)
+        return self._insert(keys, values, mask)
 
     def _grow_if_refused(
-        self, keys: Tensor, values: list[Tensor], result: tuple[Tensor, Tensor]
+        self, keys: Tensor, values: list[Tensor], mask: Tensor | None, result: tuple[Tensor, Tensor]
     ) -> tuple[Tensor, Tensor]:
         """The one wait of an insert, which tells both the size and how far to grow."""
         index = self.key_index
         needed = int(
             torch.ops.spatial_hash._hashmap_rows_needed(
-                index.table, index.key_buffer, keys, result[0]
+                index.table, index.key_buffer, keys, result[0], mask
             )
         )
         if needed > self.capacity():
             self._grow(max(needed, min(2 * self.capacity(), self._max_capacity)))
-            result = self._insert_or_refuse(index.table, index.key_buffer, keys, values)
+            result = self._insert_or_refuse(index.table, index.key_buffer, keys, values, mask)
         index.set_room(index.table, self.capacity() - needed)
         return result
 

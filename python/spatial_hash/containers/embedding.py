@@ -1,22 +1,23 @@
 """`HashEmbedding`."""
 
+import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.jit import is_scripting
-from torch.nn.parallel import DistributedDataParallel
 
 from .._arguments import checked_arguments
-from .atomic import atomic, uncompiled, uninterrupted
+from ..indexing import gather_sum
+from .atomic import atomic, uninterrupted
 from .container import Container, Device
-from .exchange import agree, deduplicate
-from .optimizers import follow_rows, reset_rows
+from .erased_rows import drop_sparse_rows, list_erased
+from .optimizers import follow_rows
 from .pickling import postponed
+from .replicated import Replicated
 from .rows import (
     announce_resize,
     fill_rows,
@@ -34,7 +35,7 @@ _instances: "set[weakref.ref[HashEmbedding]]" = set()
 
 
 # `DistributedDataParallel` accepts a sparse gradient only from an `Embedding`.
-class HashEmbedding(Container, torch.nn.Embedding):
+class HashEmbedding(Replicated, torch.nn.Embedding):
     """A learned vector for each integer-vector key, with no collisions.
 
     >>> features = HashEmbedding(8, 3)
@@ -42,8 +43,8 @@ class HashEmbedding(Container, torch.nn.Embedding):
     >>> features(torch.tensor([[1, 2, 3], [4, 5, 6]], dtype=torch.int32)).shape
     torch.Size([2, 8])
 
-    A new key's vector starts at zero, with fresh optimizer state. When the embedding grows,
-    `weight` stays the same parameter, and its gradient and optimizer state grow with it.
+    A new key's vector starts at zero, or at random, with fresh optimizer state. When the embedding
+    grows, `weight` stays the same parameter, and its gradient and optimizer state grow with it.
     `find`, `size`, `reserve`, `key_tensor` and the other methods are those of `HashMap`.
 
     Under `DistributedDataParallel` the capacity is fixed, and calls that insert or erase are
@@ -58,6 +59,8 @@ class HashEmbedding(Container, torch.nn.Embedding):
         sparse: whether the gradient of `weight` is sparse, as in `torch.nn.Embedding`.
         device: the CPU or a CUDA device. `None` is torch's default device.
         backend: `"flat"` or `"slab"`.
+        init_std: the deviation of a new key's vector, which is normal. A missing key gives zeros.
+        seed: a new vector depends on this and its key alone, so ranks and devices agree.
 
     Attributes:
         weight: the `[capacity, embedding_dim]` parameter. `find` gives each key's row of it.
@@ -68,8 +71,6 @@ class HashEmbedding(Container, torch.nn.Embedding):
 
     # Not zero at rows whose optimizer state awaits its reset. The value dates the erase.
     erased_at: Tensor
-    # `DataParallel` sets it on the copies that it makes for one pass.
-    _is_replica = False
 
     @checked_arguments
     def __init__(
@@ -83,7 +84,13 @@ class HashEmbedding(Container, torch.nn.Embedding):
         sparse: bool = False,
         device: Device = "cpu",
         backend: str = "flat",
+        init_std: float = 0.0,
+        seed: int = 0,
     ) -> None:
+        if not 0 <= init_std < math.inf:
+            raise ValueError(f"init_std must be finite and not negative, got {init_std}")
+        if not -(2**63) <= operator.index(seed) < 2**64:
+            raise RuntimeError(f"seed must fit 64 bits, got {seed}")
         if embedding_dim < 1:
             raise ValueError(f"embedding_dim must be positive, got {embedding_dim}")
         if not 1 <= key_dim <= 6:
@@ -92,12 +99,14 @@ class HashEmbedding(Container, torch.nn.Embedding):
         self.embedding_dim = operator.index(embedding_dim)
         self.key_dim = operator.index(key_dim)
         self.sparse = bool(sparse)
+        self.init_std = float(init_std)
+        self.seed = (operator.index(seed) + 2**63) % 2**64 - 2**63
         self.padding_idx = self.max_norm = None
         self.norm_type, self.scale_grad_by_freq = 2.0, False
         self.weight = torch.nn.Parameter(torch.zeros(capacity, embedding_dim, device=device))
         with torch.inference_mode(False):
             self.register_buffer("erased_at", self.key_index.table.new_zeros(capacity))
-        self._wrapper: weakref.ref[DistributedDataParallel] | None = None
+        self._wrapper = None
         follow_rows(self.weight, self.erased_at)
         _instances.add(weakref.ref(self, _instances.discard))
 
@@ -120,7 +129,7 @@ class HashEmbedding(Container, torch.nn.Embedding):
         key_dim = keys.size(1) if keys.dim() == 2 else 1
         made = cls(embeddings.size(1), key_dim, **options).to(embeddings.dtype)
         made.reserve(len(keys))
-        made._add(keys.to(made.device))
+        made._add(keys.to(made.device), None)
         if repeats := len(keys) - made.size():
             raise ValueError(f"keys must be distinct, but {repeats} repeat an earlier one")
         made.weight.data[: len(keys)] = embeddings.detach()
@@ -136,11 +145,36 @@ class HashEmbedding(Container, torch.nn.Embedding):
         """
         adding = self.training if insert is None else insert
         if adding:
-            rows, complete = self._add(keys)
+            rows, complete = self._add(keys, None)
         else:
             rows, complete = self.find(self._listed(keys))[0], False
         vectors = self._vectors(rows, complete)
         return vectors.view(self._leading_shape(keys) + [self.embedding_dim])  # noqa: RUF005
+
+    @torch.jit.export
+    @atomic
+    def interpolate(self, points: Tensor, insert: bool | None = None) -> Tensor:
+        """The multilinear blend `[..., embedding_dim]` of the vectors around each point.
+
+        The corners are `floor(p) + {0, 1}^key_dim`. They are added as in `forward`, even at weight
+        0, and a missing one is zeros. It is twice differentiable in `points` and `weight`.
+
+        Args:
+            points: floats `[..., key_dim]`, in units of keys. One that is not finite, or has a
+                corner beyond `key_dtype`, gives zeros, adds nothing and gets no gradient.
+            insert: as in `forward`.
+        """
+        if not points.is_floating_point():
+            raise TypeError(f"points must be floats, got {points.dtype}")
+        listed = self._listed(points if points.element_size() >= 4 else points.float(), "points")
+        keys, mask, shares = torch.ops.spatial_hash._cell_corners(listed, self.key_index.key_buffer)
+        adding = self.training if insert is None else insert
+        rows = self._add(keys, mask)[0] if adding else self._find_rows(keys, mask)
+        vectors, rows = self._corner_vectors(rows, shares.requires_grad)
+        vectors = vectors if vectors.element_size() >= 4 else vectors.float()
+        blend = gather_sum(vectors, rows.view_as(shares), shares.to(vectors.dtype))
+        shape = self._leading_shape(points) + [self.embedding_dim]  # noqa: RUF005
+        return blend.to(self.weight.dtype).view(shape)
 
     @torch.jit.export
     @atomic
@@ -163,7 +197,9 @@ class HashEmbedding(Container, torch.nn.Embedding):
         self.clear()
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, embedding_dim={self.embedding_dim}, sparse={self.sparse}"
+        options = f"embedding_dim={self.embedding_dim}, sparse={self.sparse}"
+        random = f", init_std={self.init_std}, seed={self.seed}" if self.init_std else ""
+        return f"{super().extra_repr()}, {options}{random}"
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _UNSUPPORTED and value is not _UNSUPPORTED[name]:
@@ -184,11 +220,11 @@ class HashEmbedding(Container, torch.nn.Embedding):
             return [keys.size(0)]
         return list(keys.shape[:-1])
 
-    def _listed(self, keys: Tensor) -> Tensor:
+    def _listed(self, keys: Tensor, name: str = "keys") -> Tensor:
         scalars = self.key_dim == 1 and keys.dim() == 1
         if not scalars and (keys.dim() == 0 or keys.size(-1) != self.key_dim):
             raise RuntimeError(
-                f"keys must have shape [..., {self.key_dim}], got {list(keys.shape)}"
+                f"{name} must have shape [..., {self.key_dim}], got {list(keys.shape)}"
             )
         return keys.reshape(-1, self.key_dim)
 
@@ -212,39 +248,68 @@ class HashEmbedding(Container, torch.nn.Embedding):
             _drop_gradient_if_erased(vectors, rows, self.erased_at)
         return vectors
 
+    def _corner_vectors(self, rows: Tensor, points_need_gradient: bool) -> tuple[Tensor, Tensor]:
+        """Vectors to blend, and the place of each of `rows` among them.
+
+        The backward pass must not read `weight` itself, which growth and eviction may change before
+        it. So it gets a copy of all rows or of those named, whichever is the smaller.
+        """
+        weight, is_traced = self.weight, torch.jit.is_tracing()
+        is_trained = weight.requires_grad and torch.is_grad_enabled()
+        if not (is_trained or points_need_gradient or is_traced) and weight.element_size() >= 4:
+            return weight, rows
+        if is_traced or (is_trained and self.sparse) or weight.size(0) > rows.size(0):
+            places = torch.arange(rows.size(0), dtype=torch.int32, device=rows.device)
+            return self._vectors(rows, False), torch.where(rows >= 0, places, -1)
+        vectors = weight.clone()
+        if not is_scripting() and not torch.compiler.is_compiling() and vectors.requires_grad:
+            _drop_gradient_if_erased(vectors, None, self.erased_at)
+        return vectors, rows
+
     # Writing. Through `weight.data`, since a graph that saved `weight` is still good afterwards.
 
     def _writable_weight(self) -> Tensor:
-        # A trace would keep `data` as a constant, which growth leaves behind.
+        # A recorded program would keep `data` as a constant, which growth leaves behind.
+        if not is_scripting():  # noqa: SIM102  TorchScript skips only a whole `if`.
+            if not torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting():
+                return self.weight.detach()
         return self.weight.detach() if torch.jit.is_tracing() else self.weight.data
 
-    def _add(self, keys: Tensor) -> tuple[Tensor, bool]:
-        if not is_scripting() and self._was_wrapped():
-            return self._add_if_replicated(keys)
-        if not is_scripting():  # noqa: SIM102  TorchScript skips only a whole `if`.
-            if self._is_replica:
-                return self._find_in_replica(keys), True
-        return self._insert(self._listed(keys), [])[0], self.grow
-
-    def _find_in_replica(self, keys: Tensor) -> Tensor:
-        rows, found = self.find(self._listed(keys))
-        if not found.all():
-            raise RuntimeError(
-                "a HashEmbedding cannot add keys under DataParallel, whose replicas would give one "
-                "row to different keys: add them first, or use DistributedDataParallel"
-            )
-        return rows
-
     def _insert_or_refuse(
-        self, table: Tensor, key_buffer: Tensor, keys: Tensor, values: list[Tensor]
+        self,
+        table: Tensor,
+        key_buffer: Tensor,
+        keys: Tensor,
+        values: list[Tensor],
+        mask: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         if not is_scripting():  # noqa: SIM102  TorchScript skips only a whole `if`.
             if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
                 # Otherwise the compiler adds a dense gradient for the weight that was written.
                 with torch.no_grad():
-                    return self._insert_or_refuse(table, key_buffer, keys, values)
+                    return self._insert_or_refuse(table, key_buffer, keys, values, mask)
+        if self.init_std > 0:
+            return self._insert_at_random(table, key_buffer, keys, mask)
         indices, inserted = torch.ops.spatial_hash.hashmap_insert(
-            table, key_buffer, keys, self._writable_weight()
+            table, key_buffer, keys, self._writable_weight(), None, mask
+        )
+        return indices, inserted
+
+    @uninterrupted
+    def _insert_at_random(
+        self, table: Tensor, key_buffer: Tensor, keys: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        weight = self._writable_weight()
+        if not weight.is_floating_point() or weight.element_size() < 2:
+            raise RuntimeError(
+                f"weight must be floats of 16 bits or more for init_std, got {weight.dtype}"
+            )
+        # The insert zeroes new rows, and so checks `weight` before any key is in.
+        indices, inserted = torch.ops.spatial_hash.hashmap_insert(
+            table, key_buffer, keys, weight, None, mask
+        )
+        torch.ops.spatial_hash._hashmap_random_rows(
+            weight, key_buffer, indices, inserted, self.init_std, self.seed
         )
         return indices, inserted
 
@@ -252,15 +317,16 @@ class HashEmbedding(Container, torch.nn.Embedding):
     def _erase(self, keys: Tensor) -> Tensor:
         rows = self.find(keys)[0]
         dates = torch.full_like(rows, self._date())
-        erased = self._remove_keys(keys)
+        erased = self._remove_keys(keys, None)
         torch.ops.spatial_hash.hashmap_store(self._writable_weight(), rows, erased)
         torch.ops.spatial_hash.hashmap_store(self.erased_at, rows, erased, dates)
+        if not is_scripting():  # noqa: SIM102  TorchScript skips only a whole `if`.
+            if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
+                list_erased(self.erased_at, rows)
         gradient = gradient_of(self.weight)
         if gradient is not None:
             if gradient.is_sparse:
-                mask = torch.zeros_like(self.erased_at, dtype=torch.bool)
-                torch.ops.spatial_hash.hashmap_store(mask, rows, erased, erased)
-                reset_rows(gradient, mask, 0.0)
+                drop_sparse_rows(gradient, rows, erased)
             else:
                 torch.ops.spatial_hash.hashmap_store(gradient, rows, erased)
         return erased
@@ -329,91 +395,11 @@ class HashEmbedding(Container, torch.nn.Embedding):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if postponed(self, HashEmbedding, state):
             return
-        super().__setstate__(state)
+        # Pickles of 0.1.0 lack these two.
+        super().__setstate__({"init_std": 0.0, "seed": 0, **state})
         self.erased_at.clamp_(0, 1)
         follow_rows(self.weight, self.erased_at)
         _instances.add(weakref.ref(self, _instances.discard))
-
-    # Under DistributedDataParallel.
-
-    def _replicate(self, wrapper: DistributedDataParallel) -> None:
-        """Takes the state of the group's first rank, of whatever capacity, as parameters do."""
-        group, state = wrapper.process_group, self.state_dict()
-        self._wrapper = None
-        for name, tensor in state.items():
-            shape = torch.tensor(tensor.shape or [1], device=self.device)
-            dist.broadcast(shape, group=group, group_src=0)
-            if dist.get_rank(group) != 0:
-                state[name] = tensor.new_empty(shape.tolist() if tensor.dim() else [])
-            dist.broadcast(state[name].reshape(-1).view(torch.uint8), group=group, group_src=0)
-        if dist.get_rank(group) != 0:
-            self.load_state_dict(state)
-        self._wrapper = weakref.ref(wrapper)
-
-    @torch.jit.unused
-    def _was_wrapped(self) -> bool:
-        return self._wrapper is not None
-
-    def _live_wrapper(self) -> DistributedDataParallel | None:
-        return self._wrapper() if self._wrapper is not None and dist.is_initialized() else None
-
-    def _allow_capacity(self, capacity: int) -> None:
-        if self._live_wrapper() is not None:
-            raise self._fixed_capacity(f"got {capacity}")
-        if not isinstance(self.weight, torch.nn.Parameter):
-            raise RuntimeError(
-                "a HashEmbedding cannot grow while another tensor stands in for its weight, as in "
-                "functional_call: add the keys first, and use eval() or insert=False"
-            )
-
-    def _fixed_capacity(self, problem: str) -> RuntimeError:
-        return RuntimeError(
-            f"under DistributedDataParallel the capacity of a HashEmbedding is fixed at "
-            f"{self.capacity()}, {problem}: reserve more before wrapping the model"
-        )
-
-    @uncompiled
-    def _add_if_replicated(self, keys: Tensor) -> tuple[Tensor, bool]:
-        if (wrapper := self._live_wrapper()) is None:
-            return self._insert(self._listed(keys), [])[0], self.grow
-
-        def new_keys() -> Tensor:
-            listed = self._listed(keys)
-            missing = listed[~self.find(listed)[1]]
-            distinct, _, first = deduplicate(missing, self.key_index.key_buffer)
-            return distinct[: int(first.sum())]
-
-        everyones, _ = self._share(wrapper, "insert", new_keys)
-        index = self.key_index
-        if (self._insert_or_refuse(index.table, index.key_buffer, everyones, [])[0] < 0).any():
-            raise self._fixed_capacity("which the new keys exceed")
-        return self.find(self._listed(keys))[0], True
-
-    @uncompiled
-    def _erase_if_replicated(self, keys: Tensor) -> Tensor:
-        if (wrapper := self._live_wrapper()) is None:
-            return self._erase(self._listed(keys))
-
-        def checked_keys() -> Tensor:
-            self.find(listed := self._listed(keys))
-            return listed.to(self.key_index.key_buffer.dtype)
-
-        everyones, counts = self._share(wrapper, "erase", checked_keys)
-        own: Tensor = self._erase(everyones).split(counts)[dist.get_rank(wrapper.process_group)]
-        return own
-
-    def _share(
-        self, wrapper: DistributedDataParallel, call: str, own_keys: Callable[[], Tensor]
-    ) -> tuple[Tensor, list[int]]:
-        """Every rank's keys in rank order, as one process would see them, and their counts."""
-
-        def prepare() -> tuple[int, Tensor]:
-            keys = own_keys()
-            return len(keys), keys.repeat(dist.get_world_size(wrapper.process_group), 1)
-
-        description = f"HashEmbedding.{call}({self.extra_repr()})"
-        exchange, copies = agree(wrapper.process_group, self.device, description, prepare)
-        return exchange.send(copies), exchange.received
 
 
 def embeddings_of(parameters: Iterable[Tensor]) -> list[HashEmbedding]:
@@ -433,14 +419,15 @@ def _refuse_sharding(weight: Any) -> None:
         )
 
 
-def _drop_gradient_if_erased(vectors: Tensor, rows: Tensor, erased_at: Tensor) -> None:
-    """For keys erased since their lookup, whose rows may by then be another's."""
+def _drop_gradient_if_erased(vectors: Tensor, rows: Tensor | None, erased_at: Tensor) -> None:
+    """For keys erased since their lookup, whose rows may by then be another's. `None` is all."""
     version = version_of(erased_at)
 
     def drop(gradient: Tensor | None) -> Tensor | None:
         if gradient is None or version_of(erased_at) == version:
             return None
-        return fill_rows(gradient, read_rows(erased_at, rows, 0) > version, 0)
+        dates = erased_at[: len(gradient)] if rows is None else read_rows(erased_at, rows, 0)
+        return fill_rows(gradient, dates > version, 0)
 
     vectors.register_hook(drop)
 

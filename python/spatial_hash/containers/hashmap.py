@@ -47,9 +47,19 @@ class Storable(Container):
 
     @torch.jit.export
     @atomic
-    def activate(self, keys: Tensor) -> tuple[Tensor, Tensor]:
+    def activate(self, keys: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """As `insert`, with zeros for the values of new keys."""
-        return self._insert(self._flat("keys", keys), [])
+        return self._insert(self._flat("keys", keys), [], self._kept_mask(mask))
+
+    @torch.jit.export
+    @atomic
+    def erase(self, keys: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Removes keys and frees their rows. True at the first occurrence of each key removed.
+
+        Keys where the bool `[N]` `mask` is false are left out. So the rows that a test picks go
+        with `erase(key_tensor(), active_mask() & test)`, which never waits.
+        """
+        return self._remove_keys(self._flat("keys", keys), mask)
 
     @checked_arguments
     def save(self, path: Path) -> None:
@@ -63,9 +73,17 @@ class Storable(Container):
             keys, *values = (read_rows(tensor.detach(), rows, 0).cpu() for tensor in tensors)
         npz.write(path, keys, values)
 
+    def _kept_mask(self, mask: Tensor | None) -> Tensor | None:
+        """A mask to read again after a write, which may reach it if it is a value buffer."""
+        if mask is not None and mask.dim() == 1:
+            return _apart_from(mask.contiguous(), self._row_tensors())
+        return mask
+
     def _fill_from_file(self, path: Path, keys: Tensor, values: list[Tensor]) -> None:
         self._insert(
-            self._flat("keys", keys.to(self.device)), [value.to(self.device) for value in values]
+            self._flat("keys", keys.to(self.device)),
+            [value.to(self.device) for value in values],
+            None,
         )
         if repeats := len(keys) - self.size():
             raise ValueError(f"cannot load {path}: {repeats} of its keys repeat an earlier one")
@@ -98,12 +116,13 @@ class HashSet(Storable):
 
     @torch.jit.export
     @atomic
-    def insert(self, keys: Tensor) -> tuple[Tensor, Tensor]:
+    def insert(self, keys: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Adds keys. Returns each key's int32 row, and true where a new key first occurs.
 
-        With `grow=False`, a batch whose new keys do not all fit changes nothing: they get -1.
+        With `grow=False`, a batch whose new keys do not all fit changes nothing: they get -1. So do
+        keys where the bool `[N]` `mask` is false, which are left out.
         """
-        return self._insert(self._flat("keys", keys), [])
+        return self._insert(self._flat("keys", keys), [], mask)
 
     @classmethod
     @checked_arguments
@@ -169,7 +188,9 @@ class HashMap(Storable):
 
     @torch.jit.export
     @atomic
-    def insert(self, keys: Tensor, values: Tensor | list[Tensor]) -> tuple[Tensor, Tensor]:
+    def insert(
+        self, keys: Tensor, values: Tensor | list[Tensor], mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Adds the keys that are new, each with the values of its first occurrence.
 
         A key that is present keeps its values. Values are stored detached.
@@ -177,6 +198,7 @@ class HashMap(Storable):
         Args:
             keys: `[N, *key_shape]`, on the map's device.
             values: `[N, *shape]` in the buffer's dtype, or a list with one for each buffer.
+            mask: bool `[N]`. A key where it is false is left out, and gets -1 and false.
 
         Returns:
             indices: int32 `[N]`, the row of every key, new or not. With `grow=False`, a batch
@@ -184,26 +206,64 @@ class HashMap(Storable):
             inserted: bool `[N]`, true at the first occurrence of each key that was added.
         """
         keys = self._flat("keys", keys)
+        if mask is not None:
+            mask = self._kept_mask(mask)
         if self._one_value:  # noqa: SIM102  TorchScript cannot save the two conditions joined.
             if isinstance(values, Tensor):
                 # There is only one operator to call, which checks the values faster.
-                return self._insert(keys, [values.detach() if values.requires_grad else values])
-        return self._insert(keys, self._checked_values(keys, values))
+                return self._insert(
+                    keys, [values.detach() if values.requires_grad else values], mask
+                )
+        return self._insert(keys, self._checked_values(keys, values), mask)
 
     @torch.jit.export
     @atomic
     @uninterrupted
-    def assign(self, keys: Tensor, values: Tensor | list[Tensor]) -> tuple[Tensor, Tensor]:
+    def assign(
+        self, keys: Tensor, values: Tensor | list[Tensor], mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """As `insert`, but overwrites too, and the last occurrence of a key gives its values."""
         keys = self._flat("keys", keys)
         checked = self._checked_values(keys, values)
-        indices, inserted = self._insert(keys, checked)
-        last = last_occurrences(indices, self.key_index.key_buffer)
+        mask = self._kept_mask(mask)
+        indices, inserted = self._insert(keys, checked, mask)
+        last = last_occurrences(indices, self.key_index.key_buffer, mask)
         for i, buffer in enumerate(self._row_tensors()):
             torch.ops.spatial_hash.hashmap_store(buffer.detach(), indices, last, checked[i])
         return indices, inserted
 
-    # The result has no annotation, so that TorchScript infers a tensor or a list from the map.
+    @torch.jit.export
+    @atomic
+    @uninterrupted
+    def accumulate(
+        self,
+        keys: Tensor,
+        values: Tensor | list[Tensor],
+        reduce: str = "sum",
+        mask: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """As `insert`, but each key's values are reduced, with any that it has stored.
+
+        It reduces as `scatter` does, into the buffer's dtype, so the result is the same on every
+        run and device. Its cost follows the batch, and not the capacity.
+
+        Args:
+            keys, values, mask: as for `insert`. A refused batch changes no value.
+            reduce: `"sum"`, `"max"` or `"min"`, for all buffers. A NaN wins.
+        """
+        self._check_reduce(reduce)
+        keys = self._flat("keys", keys)
+        checked = self._checked_values(keys, values)
+        mask = self._kept_mask(mask)
+        indices, inserted = self._insert(keys, [], mask)
+        for i, buffer in enumerate(self._row_tensors()):
+            torch.ops.spatial_hash._hashmap_accumulate(
+                buffer.detach() if buffer.requires_grad else buffer,
+                indices, inserted, checked[i], reduce, mask,
+            )  # fmt: skip
+        return indices, inserted
+
+    # These results have no annotation, so that TorchScript infers a tensor or a list from the map.
     @torch.jit.export
     @atomic
     def lookup(self, keys: Tensor, default: int | float = 0):  # type: ignore[no-untyped-def]
@@ -216,6 +276,20 @@ class HashMap(Storable):
             return values[0]
         else:
             return values
+
+    @torch.jit.export
+    @atomic
+    def items(self):  # type: ignore[no-untyped-def]
+        """`(keys, values)` of the rows in use, by row, as copies. Waits for the device.
+
+        The values are as `lookup` gives them.
+        """
+        rows = self.active_buf_indices()
+        keys, values = read_rows(self.key_tensor(), rows, 0), self._read(rows, 0)
+        if self._one_value:
+            return keys, values[0]
+        else:
+            return keys, values
 
     @torch.jit.export
     @atomic
@@ -280,15 +354,25 @@ class HashMap(Storable):
         return [read_rows(buffer, rows, default) for buffer in buffers]
 
     def _insert_or_refuse(
-        self, table: Tensor, key_buffer: Tensor, keys: Tensor, values: list[Tensor]
+        self,
+        table: Tensor,
+        key_buffer: Tensor,
+        keys: Tensor,
+        values: list[Tensor],
+        mask: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         if self._one_value:
-            return self._insert_with_first_value(table, key_buffer, keys, values)
+            return self._insert_with_first_value(table, key_buffer, keys, values, mask)
         else:
-            return self._insert_with_all_values(table, key_buffer, keys, values)
+            return self._insert_with_all_values(table, key_buffer, keys, values, mask)
 
     def _insert_with_first_value(
-        self, table: Tensor, key_buffer: Tensor, keys: Tensor, values: list[Tensor]
+        self,
+        table: Tensor,
+        key_buffer: Tensor,
+        keys: Tensor,
+        values: list[Tensor],
+        mask: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         first = self._row_tensors()[0]
         indices, inserted = torch.ops.spatial_hash.hashmap_insert(
@@ -297,20 +381,33 @@ class HashMap(Storable):
             keys,
             first.detach() if first.requires_grad else first,
             values[0] if len(values) > 0 else None,
+            mask,
         )
         return indices, inserted
 
     @uninterrupted
     def _insert_with_all_values(
-        self, table: Tensor, key_buffer: Tensor, keys: Tensor, values: list[Tensor]
+        self,
+        table: Tensor,
+        key_buffer: Tensor,
+        keys: Tensor,
+        values: list[Tensor],
+        mask: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        indices, inserted = self._insert_with_first_value(table, key_buffer, keys, values)
+        indices, inserted = self._insert_with_first_value(table, key_buffer, keys, values, mask)
         buffers = self._row_tensors()
         for i in range(1, len(buffers)):
             torch.ops.spatial_hash.hashmap_store(
                 buffers[i].detach(), indices, inserted, values[i] if len(values) > 0 else None
             )
         return indices, inserted
+
+    def _check_reduce(self, reduce: str) -> None:
+        if reduce not in ["sum", "max", "min"]:
+            raise ValueError(f'reduce must be "sum", "max" or "min", got "{reduce}"')
+        for buffer in self._row_tensors():
+            if buffer.is_complex():
+                raise TypeError(f"values must be real to be reduced, got {buffer.dtype}")
 
     def _checked_values(self, keys: Tensor, values: Tensor | list[Tensor]) -> list[Tensor]:
         """Values that no operator of a series will reject or overwrite, with the keys then in."""

@@ -8,7 +8,6 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 from torch.optim.optimizer import (
@@ -16,11 +15,11 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from .erased_rows import clear_marks, forget_list, may_have_marks, reset_marked_rows
 from .row_state import ROW_COUNTS, is_by_row, learn_from_step
 
-# Marks are attributes of the tensor, because a scripted module keeps nothing else of its original.
+# An attribute of the tensor, because a scripted module keeps nothing else of its original.
 _ERASED = "_spatial_hash_erased"
-_SETTLED = "_spatial_hash_settled"
 
 # State that does not start at zero, and the option that it starts from: Adagrad's and Rprop's.
 _INITIAL_OPTION = {"sum": "initial_accumulator_value", "step_size": "lr"}
@@ -35,7 +34,8 @@ def follow_rows(leaf: Tensor, erased: Tensor | None = None) -> None:
     setattr(leaf, ROW_COUNTS, sorted({*getattr(leaf, ROW_COUNTS, ()), len(leaf)}))
     if erased is not None or not hasattr(leaf, _ERASED):
         setattr(leaf, _ERASED, erased)
-        setattr(leaf, _SETTLED, -1)
+    if erased is not None:
+        forget_list(erased)
 
 
 @functools.cache
@@ -52,10 +52,7 @@ def _followed(optimizer: Optimizer) -> Iterator[tuple[Tensor, dict[str, Any]]]:
 def _unsettled(leaf: Tensor) -> Tensor | None:
     """The erased rows, if there may be any. Most steps thus cost nothing per row."""
     erased: Tensor | None = getattr(leaf, _ERASED)
-    if erased is None:
-        return None
-    replayed = erased.is_cuda and torch.cuda.is_current_stream_capturing()
-    return erased if replayed or erased._version != getattr(leaf, _SETTLED) else None
+    return erased if erased is not None and may_have_marks(erased) else None
 
 
 def _before_step(
@@ -85,7 +82,7 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     for leaf, _group in _followed(optimizer):
         learn_from_step(optimizer, leaf)
         if (erased := _unsettled(leaf)) is not None:
-            setattr(leaf, _SETTLED, erased.zero_()._version)
+            clear_marks(erased)
 
 
 def _update_state(optimizer: Optimizer) -> None:
@@ -105,7 +102,7 @@ def _update_state(optimizer: Optimizer) -> None:
             if len(value) != len(leaf):
                 state[name] = value = _resized(value, len(leaf), initial)
             if erased is not None:
-                reset_rows(value, erased != 0, initial)
+                reset_marked_rows(value, erased, initial)
 
 
 # LBFGS keeps one history of all its parameters, flattened, so it has no state by row.
@@ -140,10 +137,3 @@ def _resized(state: Tensor, count: int, initial: complex) -> Tensor:
     result = state.new_empty(shape).fill_(initial)
     result[:kept] = state[:kept]
     return result
-
-
-def reset_rows(matrix: Tensor, mask: Tensor, value: float) -> None:
-    """Writes `value` to the rows of a dense or sparse matrix where `mask` is true."""
-    if matrix.is_sparse:
-        mask, matrix = mask[matrix._indices()[0]], matrix._values()
-    matrix.masked_fill_(mask.view([-1] + [1] * (matrix.dim() - 1)), value)

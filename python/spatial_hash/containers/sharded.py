@@ -37,7 +37,7 @@ def partition_of(keys: Tensor) -> Tensor:
 
 @dataclass
 class _Delivery:
-    """The distinct keys of every rank's batch, at their owner."""
+    """The keys of every rank's batch, at their owner. Repeats come only to be accumulated."""
 
     keys: Tensor
     values: list[Tensor]
@@ -54,10 +54,10 @@ class _Delivery:
 class ShardedHashMap(torch.nn.Module):
     """One `HashMap` spread over the ranks of a process group. Each key has one owner rank.
 
-    `insert`, `assign`, `find`, `lookup`, `erase` and `size` are collective: every rank makes the
-    same call, with its own batch, which may be empty, and gets answers in its own order. The
-    effect is that of one map given the batches joined in rank order. Bad input on one rank raises
-    on all, and changes nothing.
+    `insert`, `assign`, `accumulate`, `find`, `lookup`, `erase` and `size` are collective: every
+    rank makes the same call, with its own batch, which may be empty, and gets answers in its own
+    order. The effect is that of one map given the batches joined in rank order. Bad input on one
+    rank raises on all, and changes nothing.
 
     `torch.distributed.checkpoint` saves the map, and loads it onto any number of ranks.
 
@@ -106,6 +106,12 @@ class ShardedHashMap(torch.nn.Module):
     def assign(self, keys: Tensor, values: Values) -> tuple[Tensor, Tensor]:
         """As `HashMap.assign`. The last occurrence on the highest rank wins."""
         return self._write("assign", keys, values)
+
+    def accumulate(
+        self, keys: Tensor, values: Values, reduce: str = "sum"
+    ) -> tuple[Tensor, Tensor]:
+        """As `HashMap.accumulate`. Every value goes to its owner, so a sum is rounded once."""
+        return self._write("accumulate", keys, values, reduce)
 
     def find(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         """Returns `(indices, found)`. An index is a row of the owner's shard, or -1."""
@@ -185,22 +191,31 @@ class ShardedHashMap(torch.nn.Module):
         description = f"{call} on a map with {self.shard.extra_repr()}"
         return agree(self.group, self.shard.device, description, prepare)
 
-    # These two run inside `_agree`, so that every rank hears which argument was wrong.
+    # These run inside `_agree`, so that every rank hears which argument was wrong.
 
     @checked_arguments
     def _check_default(self, default: int | float) -> None:
         self.shard._read(self.shard.key_index.table.new_full((1,), -1), default)
 
     @checked_arguments
+    def _check_reduce(self, reduce: str) -> None:
+        self.shard._check_reduce(reduce)
+
+    @checked_arguments
     def _route(self, call: str, keys: Tensor, values: Values | None) -> tuple[Tensor, _Route]:
         """How many keys go to each rank, and which."""
         flat = self.shard._flat("keys", keys)
         distinct, numbers, first = deduplicate(flat, self.shard.key_index.key_buffer)
-        writes = call in ("insert", "assign")
+        accumulates = call.startswith("accumulate")
+        writes = accumulates or call in ("insert", "assign")
         given = self.shard._checked_values(flat, values) if writes else []  # type: ignore[arg-type]
         chosen = first
         if call == "assign":
             chosen = torch.ops.spatial_hash._hashmap_last_occurrences(numbers, len(numbers))
+        if accumulates:
+            # Each occurrence travels as a key of its own.
+            distinct, chosen = read_rows(distinct, numbers, 0), torch.ones_like(first)
+            numbers = torch.arange(len(numbers), dtype=torch.int32, device=numbers.device)
         # Occurrences that stay behind sort last, as if for a rank past the end.
         owners, order = self.owner(keys).where(chosen, self.ranks).sort(stable=True)
         ranks = torch.arange(self.ranks + 1, dtype=owners.dtype, device=owners.device)
@@ -233,12 +248,17 @@ class ShardedHashMap(torch.nn.Module):
             first,
         )
 
-    def _write(self, call: str, keys: Tensor, values: Values) -> tuple[Tensor, Tensor]:
-        delivery = self._deliver(call, keys, values)
+    def _write(
+        self, call: str, keys: Tensor, values: Values, *reduce: str
+    ) -> tuple[Tensor, Tensor]:
+        described = " ".join([call, *map(str, reduce)])
+        delivery = self._deliver(
+            described, keys, values, lambda: [*map(self._check_reduce, reduce)]
+        )
         write = getattr(self.shard, call)
         # A shard may run out of memory as it grows, which the other ranks must hear of.
         _, (indices, inserted) = self._agree(
-            call, lambda: (0, write(delivery.keys, delivery.values))
+            call, lambda: (0, write(delivery.keys, delivery.values, *reduce))
         )
         # Rows are below 2**30, so one int32 carries both answers.
         answers = delivery.answer(2 * indices + inserted)

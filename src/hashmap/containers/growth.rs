@@ -5,15 +5,18 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use anyhow::{Result, ensure};
 use tch::{Device, Kind, Tensor};
 
-use super::{THREADS, count_refused, indices, load};
+use super::{THREADS, clear_if_refused, count_refused, indices, load, look_for_refused};
 use crate::cpu::Workers;
 use crate::cuda::{DevicePtr, Grid, Stream, kernel_struct, shared_constants};
 use crate::hashmap::layout::{FREE_COUNT, HEADER_WORDS, HIGH_WATER, REFUSALS};
 use crate::hashmap::map::{Keys, Map};
+use crate::hashmap::mask::Mask;
 use crate::torch::{Call, Operator, TensorExt, empty};
 
 /// The keys of one CPU task.
 const BLOCK: usize = 4096;
+/// Most batches fit. From this length on, a GPU finds that out before it clears a table for them.
+const LARGE_BATCH: usize = 1 << 21;
 
 shared_constants! {
     const MIX_PIECE: u64 = 0x2127_599b_f432_5c37;
@@ -25,7 +28,7 @@ shared_constants! {
 /// refusal, so this takes it off the count.
 pub const ROWS_NEEDED: Operator = Operator {
     schema: "_hashmap_rows_needed(Tensor(a!) table, Tensor key_buffer, Tensor keys, \
-             Tensor indices) -> Tensor",
+             Tensor indices, Tensor? mask=None) -> Tensor",
     waits: false,
     run: hashmap_rows_needed,
 };
@@ -35,15 +38,17 @@ fn hashmap_rows_needed(call: &Call) -> Result<Vec<Tensor>> {
     let (keys, indices) = (map.keys(call)?, indices(call, map.device, "table")?);
     let count = indices.numel();
     ensure!(count == keys.count, "indices must have the {} rows of keys, got {count}", keys.count);
+    let mask = Mask::of_call(call, &keys, &[map.table])?;
     let _lock = map.lock_to_write();
     Ok(vec![match map.device {
-        Device::Cpu => rows_needed_on_cpu(&map, &keys, indices.as_slice()?)?,
-        _ => rows_needed_on_cuda(&map, &keys, &indices)?,
+        Device::Cpu => rows_needed_on_cpu(&map, &keys, &mask, indices.as_slice()?)?,
+        _ => rows_needed_on_cuda(&map, &keys, &mask, &indices)?,
     }])
 }
 
-fn rows_needed_on_cpu(map: &Map, keys: &Keys, indices: &[i32]) -> Result<Tensor> {
-    let refused = indices.iter().filter(|&&row| row < 0).count();
+fn rows_needed_on_cpu(map: &Map, keys: &Keys, mask: &Mask, indices: &[i32]) -> Result<Tensor> {
+    let counts = mask.on_cpu()?;
+    let refused = indices.iter().zip(0..).filter(|&(&row, at)| row < 0 && counts(at)).count();
     let distinct = AtomicU32::new(0);
     if refused > 0 {
         let slots = empty(&[2 * refused], Kind::Int, Device::Cpu)?.f_zero_()?;
@@ -55,7 +60,8 @@ fn rows_needed_on_cpu(map: &Map, keys: &Keys, indices: &[i32]) -> Result<Tensor>
         };
         let blocks = indices.chunks(BLOCK).zip((0..).step_by(BLOCK));
         Workers::new(refused > 2 * BLOCK)?.for_each(blocks, |(rows, start)| {
-            let added = rows.iter().zip(start..).filter(|&(&row, at)| row < 0 && set.add(at));
+            let added =
+                rows.iter().zip(start..).filter(|&(&row, at)| row < 0 && counts(at) && set.add(at));
             distinct.fetch_add(added.count() as u32, Relaxed);
         });
     }
@@ -101,24 +107,34 @@ impl PositionSet<'_> {
     }
 }
 
-fn rows_needed_on_cuda(map: &Map, keys: &Keys, indices: &Tensor) -> Result<Tensor> {
+fn rows_needed_on_cuda(map: &Map, keys: &Keys, mask: &Mask, indices: &Tensor) -> Result<Tensor> {
     let kernels = load(map.device)?;
-    // The result, the count of distinct keys, then the slots.
-    let scratch = empty(&[2 + 2 * keys.count], Kind::Int, map.device)?;
+    // The result, the count of distinct keys, whether there are any, then the slots.
+    let scratch = empty(&[3 + 2 * keys.count], Kind::Int, map.device)?;
     let words = DevicePtr::<u32>::of(&scratch);
-    kernels.stream.zero(words, scratch.numel())?;
+    let looks_first = keys.count >= LARGE_BATCH;
+    kernels.stream.zero(words, if looks_first { 3 } else { scratch.numel() })?;
     let job = CountRefused {
         header: DevicePtr::of(map.table),
         pieces: DevicePtr::of(&keys.tensor),
         indices: DevicePtr::of(indices),
+        wanted: mask.on_gpu(),
         needed: words,
         distinct: words.offset(1),
-        slots: words.offset(2),
+        any_refused: if looks_first { words.offset(2) } else { DevicePtr::NULL },
+        slots: words.offset(3),
         slot_count: 2 * keys.count as u32,
         count: keys.count as u32,
         key_pieces: map.layout.format.bytes() as u32 / 2,
     };
-    kernels.launch(count_refused, Grid::covering(keys.count.max(1), THREADS), job)?;
+    let blocks =
+        keys.count.div_ceil(THREADS as usize).clamp(1, 8 * kernels.stream.multiprocessors());
+    let grid = Grid { blocks, threads: THREADS };
+    if looks_first {
+        kernels.launch(look_for_refused, grid, job)?;
+        kernels.launch(clear_if_refused, grid, job)?;
+    }
+    kernels.launch(count_refused, grid, job)?;
     Ok(scratch.f_select(0, 0)?)
 }
 
@@ -127,8 +143,11 @@ kernel_struct! {
         header: DevicePtr<u32>,
         pieces: DevicePtr<u16>,
         indices: DevicePtr<i32>,
+        wanted: DevicePtr<u8>,
         needed: DevicePtr<u32>,
         distinct: DevicePtr<u32>,
+        /// Null if it is not known beforehand.
+        any_refused: DevicePtr<u32>,
         slots: DevicePtr<u32>,
         slot_count: u32,
         count: u32,

@@ -2,8 +2,12 @@
 //!
 //! Saved TorchScript models call them, so their schemas are as fixed as the public ones.
 
+mod accumulate;
+mod batch_rows;
+pub mod corners;
 mod growth;
 mod last_occurrences;
+pub mod random_rows;
 mod restore;
 
 use anyhow::{Result, ensure};
@@ -16,6 +20,10 @@ use crate::torch::{Call, Operator, TensorExt, ensure_on};
 
 pub const OPERATORS: &[Operator] = &[
     GATHER,
+    accumulate::ACCUMULATE,
+    corners::CELL_CORNERS,
+    corners::CELL_CORNERS_BACKWARD,
+    random_rows::RANDOM_ROWS,
     growth::ROWS_NEEDED,
     growth::FORBID_CAPTURE,
     last_occurrences::LAST_OCCURRENCES,
@@ -40,7 +48,11 @@ shared_constants! {
 }
 
 kernels! {
+    look_for_refused(growth::CountRefused);
+    clear_if_refused(growth::CountRefused);
     count_refused(growth::CountRefused);
+    claim_rows(batch_rows::NumberRows);
+    number_rows(batch_rows::NumberRows);
     reset_latest(last_occurrences::Occurrences);
     raise_latest(last_occurrences::Occurrences);
     mark_latest(last_occurrences::Occurrences);

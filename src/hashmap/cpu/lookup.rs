@@ -55,9 +55,8 @@ impl<'a> Finder<'a> {
     }
 }
 
-pub fn find(map: &Map, keys: &Keys, indices: &mut Tensor, found: &mut Tensor) -> Result<()> {
+pub fn find(map: &Map, keys: &Keys, indices: &mut [u32], found: &mut [u8]) -> Result<()> {
     let batch = Batch::new(map, keys.tensor.as_slice()?)?;
-    let (indices, found) = (indices.as_mut_slice::<u32>()?, found.as_mut_slice::<u8>()?);
     let blocks = blocks(indices, found);
     let finder = Finder::new(map)?;
     workers_for(keys.count)?.for_each(blocks, |((rows, found), start)| {

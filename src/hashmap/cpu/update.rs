@@ -3,7 +3,6 @@
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use anyhow::Result;
-use tch::Tensor;
 
 use super::batch::{Batch, LOOKAHEAD, blocks, workers_for};
 use super::bytes;
@@ -29,14 +28,13 @@ pub fn insert(
     map: &Map,
     keys: &Keys,
     scratch: &Scratch,
-    indices: &mut Tensor,
-    inserted: &mut Tensor,
+    records: &mut [u32],
+    mask: &mut [u8],
 ) -> Result<()> {
     if in_order::suits(map, keys.count) {
-        return in_order::insert(map, keys, scratch, indices, inserted);
+        return in_order::insert(map, keys, scratch, records, mask);
     }
     let update = Update::new(map, keys, scratch)?;
-    let (records, mask) = (indices.as_mut_slice()?, inserted.as_mut_slice()?);
     let fits = with_slots!(map, keys.count, update.heap.high_water, |slots| {
         update.claim(slots, records, mask);
         let fits = update.heap.take(update.election.rank());
@@ -49,16 +47,15 @@ pub fn insert(
     store_keys(map, keys, &update.heap, update.election.into_winners(), &update.workers)
 }
 
-pub fn erase(map: &Map, keys: &Keys, scratch: &Scratch, erased: &mut Tensor) -> Result<()> {
+pub fn erase(map: &Map, keys: &Keys, scratch: &Scratch, mask: &mut [u8]) -> Result<()> {
     if in_order::suits(map, keys.count) {
-        return in_order::erase(map, keys, erased);
+        return in_order::erase(map, keys, mask);
     }
     let update = Update::new(map, keys, scratch)?;
     // The two sections follow each other, and the CPU interleaves them.
     let sections = scratch.records.start..scratch.records.start + 2 * keys.count;
     // SAFETY: an erase has no other view of these sections.
     let records = unsafe { scratch.tensor.in_place::<u32>(sections) }?.as_chunks_mut().0;
-    let mask = erased.as_mut_slice()?;
     with_slots!(map, keys.count, update.heap.high_water, |slots| {
         update.mark(slots, records, mask);
         update.heap.give_back(update.election.rank());

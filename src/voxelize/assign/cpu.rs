@@ -1,89 +1,120 @@
-//! On the CPU, a hash map numbers the voxels.
-//!
-//! No key is free to mean "no voxel", so a point that is not finite borrows the key of the first
-//! finite one. That adds no voxel and changes no voxel's number.
-
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+//! Each thread numbers the voxels of one stretch of the points. Those numberings are then merged, in
+//! order, into the first.
 
 use anyhow::Result;
-use tch::{Device, Kind, Tensor};
 
-use super::{Assigned, Voxels};
-use crate::bucket_sort::cpu::{CHUNK, workers};
-use crate::hashmap;
-use crate::points::{Cloud, Real, is_finite};
-use crate::torch::{TensorExt, Value, empty};
+use super::canvas::{Canvas, Coordinate};
+use super::{Assigned, Task, Voxels};
+use crate::cpu::{Workers, filled, make_room, vectorized};
+use crate::torch::TensorExt;
+use crate::voxelize::input::HostInput;
+use crate::voxelize::numbering::{BLOCK, Key, NONE, Numbering};
 
-pub fn assign<T: Real>(points: &Cloud, voxel_size: [f64; 3]) -> Result<Assigned> {
-    let (cloud, dims) = (points.on_cpu::<T>()?, points.dims);
-    let Some(first_finite) = (0..points.count).find(|&index| is_finite(cloud.point(index))) else {
-        let inverse = empty(&[points.count], Kind::Int, Device::Cpu)?.f_fill_(-1)?;
-        return Ok(Assigned::Voxels(Voxels::allocate(points, 0, inverse)?));
-    };
+/// The fewest points of a stretch.
+const STRETCH: usize = 1 << 14;
 
-    let (width, voxel_size) = (dims + usize::from(points.is_batched()), voxel_size.map(T::of));
-    let mut keys = empty(&[points.count, width], Kind::Int, Device::Cpu)?;
-    let first_beyond = AtomicUsize::new(usize::MAX);
-    let chunks = keys.as_mut_slice::<i32>()?.chunks_mut(CHUNK * width).enumerate();
-    workers(points.count)?.for_each(chunks, |(chunk, keys)| {
-        for (index, key) in (chunk * CHUNK..).zip(keys.chunks_exact_mut(width)) {
-            let index = if is_finite(cloud.point(index)) { index } else { first_finite };
-            let point = cloud.point(index);
-            for (axis, part) in key.iter_mut().enumerate() {
-                let wide = if axis < dims {
-                    (point[axis] / voxel_size[axis]).floored_within(1e10)
-                } else {
-                    cloud.item(index)
-                };
-                *part = wide as i32;
-                if i64::from(*part) != wide {
-                    first_beyond.fetch_min(index, Relaxed);
-                    return;
-                }
-            }
-        }
-    });
-    if let point @ ..usize::MAX = first_beyond.into_inner() {
-        return Ok(Assigned::Beyond { point: point as i64 });
-    }
-
-    let [inverse, key_buffer] = number_keys(&keys)?;
-    let count = inverse.as_slice::<i32>()?.iter().copied().fold(0, i32::max) as usize + 1;
-    let mut voxels = Voxels::allocate(points, count, inverse)?;
-    let counts = voxels.counts.as_mut_slice::<i32>()?;
-    counts.fill(0);
-    for (index, voxel) in voxels.inverse.as_mut_slice::<i32>()?.iter_mut().enumerate() {
-        if *voxel == 0 && !is_finite(cloud.point(index)) {
-            *voxel = -1;
-        } else {
-            counts[*voxel as usize] += 1;
-        }
-    }
-    let keys = key_buffer.f_narrow(0, 0, count as i64)?;
-    voxels.coords.f_copy_(&keys.f_narrow(1, 0, dims as i64)?)?;
-    if points.is_batched() {
-        voxels.batch.f_copy_(&keys.f_select(1, dims as i64)?)?;
-    }
-    Ok(Assigned::Voxels(voxels))
+#[derive(Default)]
+struct Stretch {
+    voxels: Numbering,
+    counts: Vec<u32>,
+    first_beyond: Option<usize>,
+    /// Each voxel's number in the merged numbering.
+    merged: Vec<u32>,
 }
 
-/// Each key's row in a new map, and that map's key buffer.
-fn number_keys(keys: &Tensor) -> Result<[Tensor; 2]> {
-    let tensor = |tensor: &Tensor| Value::Tensor(tensor.shallow_clone());
-    let arguments = vec![
-        ("fresh", tensor(keys)),
-        ("capacity", Value::Int(keys.shape()[0])),
-        ("key_dim", Value::Int(keys.shape()[1])),
-        ("backend", Value::Str(b"flat")),
-    ];
-    let [table, key_buffer] = hashmap::CREATE.call(arguments)?;
-    let arguments = vec![
-        ("table", Value::Tensor(table)),
-        ("key_buffer", tensor(&key_buffer)),
-        ("keys", tensor(keys)),
-        ("value_buffer", Value::None),
-        ("values", Value::None),
-    ];
-    let [rows, _] = hashmap::INSERT.call(arguments)?;
-    Ok([rows, key_buffer])
+impl Stretch {
+    #[inline(always)]
+    fn number<T: Coordinate, const DIMS: usize>(
+        &mut self,
+        points: &HostInput<T>,
+        canvas: &Canvas,
+        first: usize,
+        inverse: &mut [u32],
+    ) {
+        let (mut keys, mut offsets, mut numbers) =
+            ([Key::default(); BLOCK], [0u16; BLOCK], [0; BLOCK]);
+        for (inverse, start) in inverse.chunks_mut(BLOCK).zip((first..).step_by(BLOCK)) {
+            let mut count = 0;
+            for offset in 0..inverse.len() {
+                let (point, mut is_in) = (&points.row(start + offset)[..DIMS], true);
+                let mut wide = [0, 0, 0, points.item(start + offset)];
+                for (axis, coordinate) in point.iter().enumerate() {
+                    let voxel = coordinate.voxel(canvas, axis);
+                    (wide[axis], is_in) = (voxel.unwrap_or(0), is_in & voxel.is_some());
+                }
+                let fits =
+                    wide.iter().fold(true, |fits, &part| fits & (i64::from(part as i32) == part));
+                if is_in && !fits {
+                    self.first_beyond.get_or_insert(start + offset);
+                }
+                (keys[count], offsets[count]) = (wide.map(|part| part as i32), offset as u16);
+                count += usize::from(is_in & fits);
+            }
+            self.voxels.enter(&keys[..count], &mut numbers);
+            make_room(&mut self.counts, count);
+            self.counts.resize(self.voxels.keys.len(), 0);
+            inverse.fill(NONE);
+            for (&offset, &number) in offsets[..count].iter().zip(&numbers) {
+                inverse[usize::from(offset)] = number;
+                self.counts[number as usize] += 1;
+            }
+        }
+    }
+}
+
+pub fn assign<T: Coordinate>(task: &Task) -> Result<Assigned> {
+    let (points, canvas, dims) = (task.points.on_cpu::<T>()?, task.canvas, task.points.dims);
+    let (count, mut inverse) = (task.points.count, task.ints(task.points.count)?);
+    let (workers, numbers) = (Workers::new(count >= 2 * STRETCH)?, inverse.as_mut_slice::<u32>()?);
+    let length = count.div_ceil(workers.count()).max(STRETCH);
+    let mut stretches: Vec<_> =
+        (0..count.div_ceil(length).max(1)).map(|_| Stretch::default()).collect();
+    let tasks = stretches.iter_mut().zip(numbers.chunks_mut(length)).zip((0..).step_by(length));
+    workers.for_each(tasks, |((shared, inverse), first)| {
+        // A local one shares no cache line with another thread's.
+        let mut own = Stretch::default();
+        vectorized(
+            #[inline(always)]
+            || match dims {
+                1 => own.number::<T, 1>(&points, &canvas, first, inverse),
+                2 => own.number::<T, 2>(&points, &canvas, first, inverse),
+                _ => own.number::<T, 3>(&points, &canvas, first, inverse),
+            },
+        );
+        *shared = own;
+    });
+    if let (Some(point), None) = (stretches.iter().find_map(|it| it.first_beyond), task.max_voxels)
+    {
+        return Ok(Assigned::Beyond { point });
+    }
+
+    let mut voxels = std::mem::take(&mut stretches[0].voxels);
+    for later in &mut stretches[1..] {
+        later.merged = filled(later.counts.len(), 0);
+        voxels.enter(&std::mem::take(&mut later.voxels).keys, &mut later.merged);
+    }
+    let rows = task.max_voxels.unwrap_or(voxels.keys.len());
+    let (mut keys, mut counts) = (task.points.empty_voxels(rows)?, task.ints(rows)?);
+    voxels.write_voxels(&mut keys)?;
+    let totals = counts.as_mut_slice::<u32>()?;
+    totals.fill(0);
+    for stretch in &stretches {
+        for (own, &count) in (0..).zip(&stretch.counts) {
+            if let Some(total) = totals.get_mut(merged(stretch, own, rows) as usize) {
+                *total += count;
+            }
+        }
+    }
+    workers.for_each(stretches.iter().zip(numbers.chunks_mut(length)), |(stretch, numbers)| {
+        numbers.iter_mut().for_each(|number| *number = merged(stretch, *number, rows));
+    });
+    let copy = if task.copies { inverse.packed_copy()? } else { task.ints(0)? };
+    Ok(Assigned::Voxels(Voxels { count: rows, keys, counts, inverses: [inverse, copy] }))
+}
+
+/// The row of a stretch's own number. Those of the first stretch stay, as does `NONE`.
+#[inline(always)]
+fn merged(stretch: &Stretch, own: u32, rows: usize) -> u32 {
+    let number = stretch.merged.get(own as usize).copied().unwrap_or(own);
+    if (number as usize) < rows { number } else { NONE }
 }

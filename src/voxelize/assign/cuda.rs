@@ -1,45 +1,36 @@
-//! On CUDA, voxels are numbered by the map's election, in a table that lasts for one call.
-//!
-//! A slot is a voxel's first point and its count. It holds no key, which that point gives, and it
-//! never takes a row. Clearing and filling it takes half the time that a map's table would.
+//! Three kernels: the election, its ranking, and the results. Only their sizes need a wait.
 
 use anyhow::Result;
 use tch::Kind;
 
-use super::{Assigned, Voxels};
-use crate::cuda::{DevicePtr, Grid, Program, Stream};
-use crate::cuda::{kernel_struct, kernels, shared_constants};
-use crate::points::{Cloud, DeviceCloud};
-use crate::ranking::Ranking;
+use super::canvas::Canvas;
+use super::{Assigned, Task, Voxels};
+use crate::cuda::{DevicePtr, Grid, Program, Stream, kernel_struct, kernels};
 use crate::torch::empty;
-
-shared_constants! {
-    const THREADS: u32 = 256;
-    const ROUNDS: u32 = 2;
-}
+use crate::voxelize::election::{Election, THREADS};
+use crate::voxelize::input::DeviceInput;
 
 /// The report and `first_beyond`, padded to a cache line.
 const STATUS_WORDS: usize = 32;
 
 kernel_struct! {
     struct Assign {
-        points: DeviceCloud,
-        voxel_size: [f64; 3],
+        points: DeviceInput,
+        canvas: Canvas,
+        election: Election,
         /// The number of voxels or, if some point's key does not fit, the complement of the first.
         report: DevicePtr<i64>,
-        /// The complement of that point, or 0.
+        /// The complement of that point, or 0. Null if such a point is just in no voxel.
         first_beyond: DevicePtr<u32>,
-        firsts: Ranking,
-        /// For each slot, the best bid and the number of points.
-        slots: DevicePtr<u32>,
-        slot_count: u32,
-        /// The low bits of a bid that its position leaves to a fingerprint.
-        print_bits: u32,
         /// Each point's slot, and then its voxel.
         inverse: DevicePtr<u32>,
+        /// May be null.
+        copy: DevicePtr<u32>,
         coords: DevicePtr<i32>,
         batch: DevicePtr<i32>,
         counts: DevicePtr<u32>,
+        /// Of those three.
+        rows: u32,
     }
 }
 
@@ -51,49 +42,52 @@ kernels! {
 
 pub static PROGRAM: Program = Program {
     files: &["voxelize/assign.cu"],
-    settings: &["REAL_BITS"],
-    samples: &[&[32], &[64]],
-    declares: &[constants, kernels],
+    settings: &["COORDINATE"],
+    samples: &[&[0], &[1], &[3]],
+    declares: &[kernels],
 };
 
-pub(super) fn assign(points: &Cloud, voxel_size: [f64; 3]) -> Result<Assigned> {
-    let kernels = Stream::current(points.device)?.load(&PROGRAM, &[points.real_bits()])?;
-    let slot_count = 2 * points.count;
-    let slots_start = STATUS_WORDS + Ranking::length(points.count);
-    let length = slots_start + 2 * slot_count;
+pub(super) fn assign(task: &Task) -> Result<Assigned> {
+    let points = task.points;
+    let kernels = Stream::current(points.device)?.load(&PROGRAM, &[points.setting()])?;
+    let length = STATUS_WORDS + Election::length(points.count, 2);
     let scratch = empty(&[length / 2], Kind::Int64, points.device)?;
-    let inverse = empty(&[points.count], Kind::Int, points.device)?;
     let words = DevicePtr::<u32>::of(&scratch);
+    kernels.stream.clear(words.offset(0), length / 2)?;
+    let inverse = task.ints(points.count)?;
     let job = Assign {
         points: points.on_gpu(),
-        voxel_size,
+        canvas: task.canvas,
+        election: Election::at(words.offset(STATUS_WORDS), points.count),
         report: words.offset(0),
-        first_beyond: words.offset(2),
-        firsts: Ranking::at(words.offset(STATUS_WORDS), points.count),
-        slots: words.offset(slots_start),
-        slot_count: slot_count as u32,
-        print_bits: (points.count as u32).leading_zeros(),
+        first_beyond: if task.max_voxels.is_some() { DevicePtr::NULL } else { words.offset(2) },
         inverse: DevicePtr::of(&inverse),
+        copy: DevicePtr::NULL,
         coords: DevicePtr::NULL,
         batch: DevicePtr::NULL,
         counts: DevicePtr::NULL,
+        rows: 0,
     };
-    kernels.stream.zero(words, length)?;
-    let tiles = points.count.div_ceil((ROUNDS * THREADS) as usize);
-    kernels.launch(elect_firsts, Grid { blocks: tiles, threads: THREADS }, job)?;
-    kernels.launch_early(rank_firsts, job.firsts.grid(), job)?;
+    kernels.launch_early(elect_firsts, job.election.grid(), job)?;
+    kernels.launch_early(rank_firsts, job.election.firsts.grid(), job)?;
+    let copy = task.ints(if task.copies { points.count } else { 0 })?;
 
-    let report = scratch.f_int64_value(&[0])?;
-    let Ok(count) = usize::try_from(report) else {
-        return Ok(Assigned::Beyond { point: !report });
+    let rows = match task.max_voxels {
+        Some(rows) => rows,
+        None => match scratch.f_int64_value(&[0])? {
+            report @ ..0 => return Ok(Assigned::Beyond { point: !report as usize }),
+            report => report as usize,
+        },
     };
-    let voxels = Voxels::allocate(points, count, inverse)?;
+    let (keys, counts) = (points.empty_voxels(rows)?, task.ints(rows)?);
     let job = Assign {
-        coords: DevicePtr::of(&voxels.coords),
-        batch: DevicePtr::of(&voxels.batch),
-        counts: DevicePtr::of(&voxels.counts),
+        copy: DevicePtr::of_optional(task.copies.then_some(&copy)),
+        coords: DevicePtr::of(&keys[0]),
+        batch: DevicePtr::of_optional(points.is_batched().then_some(&keys[1])),
+        counts: DevicePtr::of(&counts),
+        rows: rows as u32,
         ..job
     };
-    kernels.launch(write_voxels, Grid::covering(points.count, THREADS), job)?;
-    Ok(Assigned::Voxels(voxels))
+    kernels.launch_early(write_voxels, Grid::covering(points.count.max(rows), THREADS), job)?;
+    Ok(Assigned::Voxels(Voxels { count: rows, keys, counts, inverses: [inverse, copy] }))
 }

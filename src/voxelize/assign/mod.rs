@@ -1,85 +1,96 @@
-//! Gives each point its voxel. A voxel's key is its coordinates, and then its batch item.
+//! Gives each point its voxel, and has `scatter` reduce their features.
 
+mod canvas;
 mod cpu;
 pub mod cuda;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use tch::{Device, Kind, Tensor};
 
-use crate::points::{Cloud, Real, ensure_length, with_real};
-use crate::torch::{Call, empty};
+use self::canvas::Canvas;
+use super::input::Input;
+use crate::segments::groups::count_argument;
+use crate::segments::reduce::parse_reduction;
+use crate::segments::{Index, Values, scatter::scatter};
+use crate::torch::{Call, empty, empty_as, ensure_on};
 
-/// The hash map's limit on keys.
-const MAX_POINTS: usize = 1_000_000_000;
+struct Task<'a> {
+    points: &'a Input,
+    canvas: Canvas,
+    /// With it, a point whose key does not fit is in no voxel.
+    max_voxels: Option<usize>,
+    /// Whether `inverse` is wanted twice.
+    copies: bool,
+}
 
 enum Assigned {
     Voxels(Voxels),
-    /// The first finite point whose key does not fit int32.
+    /// The first point on the canvas whose key does not fit int32.
     Beyond {
-        point: i64,
+        point: usize,
     },
 }
 
 struct Voxels {
-    coords: Tensor,
-    batch: Tensor,
-    inverse: Tensor,
+    count: usize,
+    /// `coords` and `batch`.
+    keys: [Tensor; 2],
     counts: Tensor,
+    /// `inverse`, and its copy or an empty tensor.
+    inverses: [Tensor; 2],
 }
 
-impl Voxels {
-    /// All but `inverse` are yet to be written.
-    fn allocate(points: &Cloud, count: usize, inverse: Tensor) -> Result<Self> {
-        let ints = |shape: &[usize]| empty(shape, Kind::Int, points.device);
-        Ok(Self {
-            coords: ints(&[count, points.dims])?,
-            batch: ints(&[if points.is_batched() { count } else { 0 }])?,
-            inverse,
-            counts: ints(&[count])?,
-        })
+impl Task<'_> {
+    fn ints(&self, length: usize) -> Result<Tensor> {
+        empty(&[length], Kind::Int, self.points.device)
     }
-}
 
-pub fn run(call: &Call) -> Result<Vec<Tensor>> {
-    let (given, batch): (&Tensor, Option<&Tensor>) = (call.get("points")?, call.get("batch")?);
-    let rows = given.size().first().map_or(0, |&rows| rows as usize);
-    ensure!(rows <= MAX_POINTS, "points must have at most {MAX_POINTS} rows, got {rows}");
-    let points = Cloud::new("points", given)?.with_batch("batch", batch)?;
-    let sizes: &[f64] = call.get("voxel_size")?;
-    let voxel_size = with_real!(points, per_axis(sizes, points.dims))?;
-    let assigned = match points.device {
-        Device::Cpu => with_real!(points, cpu::assign(&points, voxel_size))?,
-        _ => cuda::assign(&points, voxel_size)?,
-    };
-    let point = match assigned {
-        Assigned::Voxels(Voxels { coords, batch, inverse, counts }) => {
-            return Ok(vec![coords, batch, inverse, counts]);
+    fn assign(&self, sizes: &[f64]) -> Result<Voxels> {
+        let assigned = match (self.points.device, self.points.kind) {
+            (Device::Cpu, Kind::Float) => cpu::assign::<f32>(self)?,
+            (Device::Cpu, Kind::Double) => cpu::assign::<f64>(self)?,
+            (Device::Cpu, Kind::Int) => cpu::assign::<i32>(self)?,
+            (Device::Cpu, _) => cpu::assign::<i64>(self)?,
+            _ => cuda::assign(self)?,
+        };
+        match assigned {
+            Assigned::Voxels(voxels) => Ok(voxels),
+            Assigned::Beyond { point } => bail!(
+                "points / voxel_size must lie within int32, got {} with voxel_size {sizes:?}",
+                self.points.describe("point", point)?
+            ),
         }
-        Assigned::Beyond { point } => point,
-    };
-    let item = batch.map_or(Ok(0), |batch| batch.f_int64_value(&[point]))?;
-    ensure!(
-        i32::try_from(item).is_ok(),
-        "batch must lie within int32, got {item} for point {point}"
-    );
-    let coordinates = Vec::<f64>::try_from(given.f_get(point)?.f_to_kind(Kind::Double)?)?;
-    bail!(
-        "points / voxel_size must lie within int32, got point {point} at {coordinates:?} with \
-         voxel_size {sizes:?}"
-    )
+    }
 }
 
-fn per_axis<T: Real>(sizes: &[f64], dims: usize) -> Result<[f64; 3]> {
-    ensure!(
-        sizes.len() == 1 || sizes.len() == dims,
-        "voxel_size must be one number or one for each of the {dims} axes, got {sizes:?}"
-    );
-    for &size in sizes {
-        ensure_length("voxel_size", size)?;
-        ensure!(
-            T::of(size).is_finite() && T::of(size) > T::zero(),
-            "voxel_size must be positive and finite in the dtype of points, got {size:e}"
-        );
-    }
-    Ok([0, 1, 2].map(|axis| sizes[axis % sizes.len()]))
+pub fn run(call: &Call, is_fixed: bool) -> Result<Vec<Tensor>> {
+    let max_voxels = is_fixed.then(|| count_argument(call, "max_voxels")).transpose()?;
+    let points = Input::new("points", call.get("points")?, call.get("batch")?)?;
+    let sizes = call.get("voxel_size")?;
+    let canvas = Canvas::new(&points, sizes, [call.get("low")?, call.get("high")?])?;
+    let features = call.get::<Option<&Tensor>>("features")?.map(|features| {
+        ensure_on(points.device, "points", "features", features)?;
+        let values = Values::new("features", features, &[points.count as i64])?;
+        anyhow::Ok((values, parse_reduction(call.get("reduce")?)?))
+    });
+    let features = features.transpose()?;
+    let task = Task { points: &points, canvas, max_voxels, copies: features.is_some() };
+    let Voxels { count, keys: [coords, batch], counts, inverses: [inverse, index] } =
+        task.assign(sizes)?;
+    let [result, detail] = match features {
+        Some((values, reduction)) => {
+            scatter(&values, &Index::new("index", &index, count)?, reduction)?
+        }
+        None => [empty_as(&[0], call.get("points")?, points.device)?, task.ints(0)?],
+    };
+    Ok(vec![coords, batch, inverse, counts, result, detail, index])
+}
+
+pub fn run_released(call: &Call) -> Result<Vec<Tensor>> {
+    let points = Input::new("points", call.get("points")?, call.get("batch")?)?;
+    let sizes = call.get("voxel_size")?;
+    let canvas = Canvas::new(&points, sizes, [None, None])?;
+    let Voxels { keys: [coords, batch], counts, inverses: [inverse, _], .. } =
+        Task { points: &points, canvas, max_voxels: None, copies: false }.assign(sizes)?;
+    Ok(vec![coords, batch, inverse, counts])
 }

@@ -4,7 +4,6 @@
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use anyhow::Result;
-use tch::Tensor;
 
 use crate::cpu::Workers;
 use crate::hashmap::cpu::batch::{BLOCK, Batch, KeyBlock, block_starts, workers_for};
@@ -42,8 +41,8 @@ pub fn insert(
     map: &Map,
     keys: &Keys,
     scratch: &Scratch,
-    indices: &mut Tensor,
-    inserted: &mut Tensor,
+    indices: &mut [u32],
+    inserted: &mut [u8],
 ) -> Result<()> {
     let (layout, heap) = (&map.layout, Heap::new(map)?);
     // SAFETY: this section of the scratch is viewed only as atomics.
@@ -57,8 +56,8 @@ pub fn insert(
         slots: unsafe { map.table.in_place(layout.slots.start..layout.length) }?,
         heap: &heap,
         batch: batch.with_unstored_rows(heap.high_water, firsts),
-        rows: indices.as_mut_slice()?,
-        mask: inserted.as_mut_slice()?,
+        rows: indices,
+        mask: inserted,
         firsts,
         new_count: 0,
         names_ranks: layout.format.words() > INLINE_WORDS,
@@ -68,7 +67,7 @@ pub fn insert(
         insert.revisit(Revisit::Remove);
         heap.refuse();
         lookup::find(map, keys, indices, inserted)?;
-        inserted.as_mut_slice::<u8>()?.fill(0);
+        inserted.fill(0);
         return Ok(());
     }
     if insert.spare_rows() > 0 {

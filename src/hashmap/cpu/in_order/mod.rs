@@ -6,7 +6,6 @@
 mod insert;
 
 use anyhow::Result;
-use tch::Tensor;
 
 use super::batch::{BLOCK, Batch, block_starts};
 use super::heap::Heap;
@@ -28,12 +27,11 @@ pub fn suits(map: &Map, key_count: usize) -> bool {
         && (key_count < ELECTION_KEYS || tch::get_num_threads() < ELECTION_THREADS)
 }
 
-pub fn erase(map: &Map, keys: &Keys, erased: &mut Tensor) -> Result<()> {
+pub fn erase(map: &Map, keys: &Keys, erased: &mut [u8]) -> Result<()> {
     let (heap, batch) = (Heap::new(map)?, Batch::new(map, keys.tensor.as_slice()?)?);
     let mut count = 0;
     // SAFETY: the call holds the map's lock to write, and this is its only view of the slots.
     let slots = unsafe { map.table.in_place(map.layout.slots.start..map.layout.length) }?;
-    let erased = erased.as_mut_slice::<u8>()?;
     with_plain!(&mut *slots, &map.layout, 0, |mut plain| {
         for (mask, start) in erased.chunks_mut(BLOCK).zip(block_starts()) {
             batch.probe(

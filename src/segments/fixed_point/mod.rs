@@ -6,13 +6,14 @@
 //! integer. A term thus keeps at least 65 bits below the largest, more than a sum in float64 would.
 //! `kernels/segments/fixed_point.cu` has the same arithmetic.
 
+mod cpu;
+
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
 use super::reduce::MEAN;
 use super::values::Values;
 use super::{DeviceIndex, Index};
-use crate::cpu::Workers;
 use crate::cuda::{DevicePtr, Grid, Program, Stream};
 use crate::cuda::{kernel_struct, kernels, shared_constants};
 use crate::torch::{TensorExt, empty};
@@ -88,90 +89,78 @@ pub fn sum(
     result: &mut Tensor,
     counts: Option<&mut Tensor>,
 ) -> Result<()> {
+    if result.place() != Device::Cpu {
+        let (result, counts) = (DevicePtr::of(result), DevicePtr::of_optional(counts.as_deref()));
+        return on_gpu(values, index, result, counts, None);
+    }
+    let counts = counts.map(TensorExt::as_mut_slice).transpose()?;
+    cpu::sum(values, index, result.as_mut_slice()?, counts, None)
+}
+
+/// Rows of a float32 buffer that sums start from.
+pub struct Stored<'a> {
+    pub buffer: &'a Tensor,
+    /// Int32, for each row of the index: its row of the buffer, or -1. On CUDA those come last.
+    pub rows: &'a Tensor,
+    /// Likewise, and -1 too if that row holds no term yet.
+    pub sources: &'a Tensor,
+}
+
+/// On CUDA the sums replace the stored rows, and rows of the index that have none cost little.
+pub fn add_on_gpu(values: &Values, index: &Index, stored: &Stored) -> Result<()> {
+    on_gpu(values, index, DevicePtr::of(stored.buffer), DevicePtr::NULL, Some(stored))
+}
+
+/// On the CPU they are returned.
+pub fn add_on_cpu(values: &Values, index: &Index, stored: &Stored) -> Result<Tensor> {
+    let mut result = values.empty_rows(&[index.limit as i64], Kind::Float)?;
+    cpu::sum(values, index, result.as_mut_slice()?, None, Some(stored))?;
+    Ok(result)
+}
+
+fn on_gpu(
+    values: &Values,
+    index: &Index,
+    result: DevicePtr<f32>,
+    counts: DevicePtr<u32>,
+    stored: Option<&Stored>,
+) -> Result<()> {
     // Two totals for each result, then for each row its peaks and its count.
     let (rows, channels) = (index.limit, values.channels);
     let (totals, scales) = (rows * channels, rows * (channels + 1));
     let length = 2 * totals + scales.div_ceil(2);
-    let mut scratch = empty(&[length], Kind::Int64, result.place())?;
-    if result.place() == Device::Cpu {
-        let (totals, scales) = scratch.as_mut_slice::<i64>()?.split_at_mut(2 * totals);
-        let (totals, scales) = (totals.as_chunks_mut().0, bytemuck::cast_slice_mut(scales));
-        on_cpu(values, index, (totals, scales), result.as_mut_slice()?, counts.is_some())?;
-        if let Some(counts) = counts {
-            let counts = counts.as_mut_slice()?.iter_mut();
-            counts.zip(scales.chunks(channels + 1)).for_each(|(count, row)| *count = row[channels]);
-        }
-        return Ok(());
-    }
-
-    let kernels = Stream::current(result.place())?.load(&PROGRAM, &[channels as u32])?;
+    let scratch = empty(&[length], Kind::Int64, index.device())?;
+    let kernels = Stream::current(index.device())?.load(&PROGRAM, &[channels as u32])?;
     let start = DevicePtr::of(&scratch);
+    let tiles = index.length.div_ceil((RUN * THREADS) as usize);
+    let is_small = tiles * channels <= 2 * kernels.stream.multiprocessors();
+    let blocks_per_tile = if is_small { channels } else { 1 };
     let sums = Sums {
+        blocks_per_tile: blocks_per_tile as u32,
         index: index.on_gpu(),
         values: DevicePtr::of(&values.tensor),
         totals: start,
         fractions: start.offset(totals),
         scales: start.offset(2 * totals),
-        result: DevicePtr::of(result),
-        counts: DevicePtr::of_optional(counts.as_deref()),
+        result,
+        counts,
+        stored_rows: DevicePtr::of_optional(stored.map(|stored| stored.rows)),
+        stored_sources: DevicePtr::of_optional(stored.map(|stored| stored.sources)),
     };
-    let each_run = Grid::covering(index.length.div_ceil(RUN as usize), THREADS);
-    kernels.stream.zero(start, length)?;
-    kernels.launch(find_scales, each_run, sums)?;
+    let each_run = Grid { blocks: tiles * blocks_per_tile, threads: THREADS };
+    let each_sum = Grid::covering(totals, THREADS);
+    let in_strides =
+        Grid { blocks: each_sum.blocks.min(6 * kernels.stream.multiprocessors()), ..each_sum };
+    match stored {
+        Some(_) => kernels.launch_early(start_from_stored, in_strides, sums)?,
+        None => kernels.stream.clear(start, length)?,
+    }
+    kernels.launch_early(find_scales, each_run, sums)?;
     kernels.launch_early(add_terms, each_run, sums)?;
-    kernels.launch_early(write_sums, Grid::covering(totals, THREADS), sums)
-}
-
-/// Each thread reads all of the index and sums its own share of the rows.
-fn on_cpu(
-    values: &Values,
-    index: &Index,
-    (totals, scales): (&mut [[i64; 2]], &mut [u32]),
-    result: &mut [f32],
-    is_mean: bool,
-) -> Result<()> {
-    let (channels, values): (_, &[f32]) = (values.channels, values.tensor.as_slice()?);
-    let workers = Workers::new(values.len() > 1 << 16)?;
-    let (share, index) = (index.limit.div_ceil(workers.count()), index.on_cpu()?);
-    let shares = result
-        .chunks_mut(share * channels)
-        .zip(totals.chunks_mut(share * channels))
-        .zip(scales.chunks_mut(share * (channels + 1)))
-        .zip((0..).step_by(share));
-    workers.for_each(shares, |(((result, totals), scales), first)| {
-        totals.fill([0; 2]);
-        scales.fill(0);
-        let rows = result.len() / channels;
-        let own_terms = || {
-            let numbered = (0..).map(|position| index.at(position).wrapping_sub(first));
-            numbered.zip(values.chunks_exact(channels)).filter(|&(row, _)| row < rows)
-        };
-        for (row, values) in own_terms() {
-            let scales = &mut scales[row * (channels + 1)..][..channels + 1];
-            for (peak, value) in scales.iter_mut().zip(values) {
-                *peak = value.abs().to_bits().max(*peak);
-            }
-            scales[channels] += 1;
-        }
-        let scales_of = |row: usize| {
-            let scales = &scales[row * (channels + 1)..][..channels + 1];
-            scales[..channels].iter().map(|&peak| Scale { peak, count: scales[channels] })
-        };
-        for (row, values) in own_terms() {
-            let totals = &mut totals[row * channels..][..channels];
-            for ((total, scale), &value) in totals.iter_mut().zip(scales_of(row)).zip(values) {
-                let [whole, fraction] = scale.term(value);
-                *total = [total[0] + whole, total[1] + fraction];
-            }
-        }
-        let results = result.chunks_mut(channels).zip(totals.chunks(channels));
-        for (row, (results, totals)) in results.enumerate() {
-            for ((result, scale), &total) in results.iter_mut().zip(scales_of(row)).zip(totals) {
-                *result = scale.result(total, is_mean);
-            }
-        }
-    });
-    Ok(())
+    match stored {
+        Some(_) => kernels.launch_early(replace_stored, in_strides, sums),
+        None => kernels.launch_early(write_sums, each_sum, sums),
+    }
 }
 
 kernel_struct! {
@@ -184,6 +173,11 @@ kernel_struct! {
         result: DevicePtr<f32>,
         /// Null for a sum.
         counts: DevicePtr<u32>,
+        /// As in `Stored`, whose buffer is then the result.
+        stored_rows: DevicePtr<i32>,
+        stored_sources: DevicePtr<i32>,
+        /// One, or one for each channel where the tiles are too few to fill the device.
+        blocks_per_tile: u32,
     }
 }
 
@@ -191,6 +185,8 @@ kernels! {
     find_scales(Sums);
     add_terms(Sums);
     write_sums(Sums);
+    start_from_stored(Sums);
+    replace_stored(Sums);
 }
 
 pub static PROGRAM: Program = Program {

@@ -1,0 +1,118 @@
+//! Which voxel a coordinate lies in. `kernels/voxelize/assign.cu` has the same arithmetic.
+
+use anyhow::{Result, bail, ensure};
+use bytemuck::Pod;
+use tch::Kind;
+
+use crate::cuda::kernel_struct;
+use crate::points::{Real, ensure_length};
+use crate::voxelize::input::Input;
+
+/// Sizes and bounds arrive as float64, which holds every whole number below this.
+const WHOLE_LIMIT: f64 = (1u64 << 53) as f64;
+/// An extent this close to a whole number of voxels, relatively, is that number.
+const TOLERANCE: f64 = 1e-6;
+/// Beyond int32, and within what `floored_within` takes.
+const FAR: f32 = 1e10;
+
+kernel_struct! {
+    pub struct Canvas {
+        voxel_size: [f64; 3],
+        /// Zeros without bounds.
+        low: [f64; 3],
+        high: [f64; 3],
+        /// The highest voxel of floats, which rounding must not pass.
+        last: [i64; 3],
+        is_bounded: bool,
+    }
+}
+
+impl Canvas {
+    pub fn new(points: &Input, sizes: &[f64], bounds: [Option<&[f64]>; 2]) -> Result<Self> {
+        let dims = points.dims;
+        let rounded = |it: f64| if points.kind == Kind::Float { f64::from(it as f32) } else { it };
+        let is_exact =
+            |it: f64| !points.is_integer() || it.fract() == 0.0 && it.abs() < WHOLE_LIMIT;
+        ensure!(
+            sizes.len() == 1 || sizes.len() == dims,
+            "voxel_size must be one number or one for each of the {dims} axes, got {sizes:?}"
+        );
+        for &size in sizes {
+            ensure_length("voxel_size", size)?;
+            ensure!(
+                rounded(size).is_finite() && rounded(size) > 0.0,
+                "voxel_size must be positive and finite in the dtype of points, got {size:e}"
+            );
+            ensure!(
+                is_exact(size),
+                "voxel_size must be whole and below 2^53 for integer points, got {size}"
+            );
+        }
+        let mut canvas = Self {
+            voxel_size: [0, 1, 2].map(|axis| sizes[axis % sizes.len()]),
+            low: [0.0; 3],
+            high: [0.0; 3],
+            last: [i64::MAX; 3],
+            is_bounded: false,
+        };
+        let (low, high) = match bounds {
+            [None, None] => return Ok(canvas),
+            [Some(low), Some(high)] if low.len() == dims && high.len() == dims => (low, high),
+            _ => bail!(
+                "bounds must be (low, high), each of {dims} numbers, got {:?}",
+                bounds.map(Option::unwrap_or_default)
+            ),
+        };
+        for (axis, (&from, &to)) in low.iter().zip(high).enumerate() {
+            ensure!(
+                rounded(from).is_finite() && rounded(to).is_finite() && rounded(from) < rounded(to),
+                "bounds must be finite, with low below high in the dtype of points, got {low:?} \
+                 and {high:?}"
+            );
+            ensure!(
+                is_exact(from) && is_exact(to),
+                "bounds must be whole and within 2^53 for integer points, got {low:?} and {high:?}"
+            );
+            let extent = (to - from) / canvas.voxel_size[axis];
+            let is_whole = (extent - extent.round()).abs() <= TOLERANCE * extent.round();
+            let voxels = if is_whole { extent.round() } else { extent.ceil() };
+            (canvas.low[axis], canvas.high[axis]) = (from, to);
+            canvas.last[axis] = (voxels as i64).max(1) - 1;
+        }
+        Ok(Self { is_bounded: true, ..canvas })
+    }
+}
+
+pub trait Coordinate: Pod + Sync {
+    /// `None` outside the canvas, or if it is not finite.
+    fn voxel(self, canvas: &Canvas, axis: usize) -> Option<i64>;
+}
+
+macro_rules! coordinates {
+    ($($float:ty, $integer:ty;)*) => {$(
+        impl Coordinate for $float {
+            #[inline(always)]
+            fn voxel(self, canvas: &Canvas, axis: usize) -> Option<i64> {
+                let (low, high) = (Self::of(canvas.low[axis]), Self::of(canvas.high[axis]));
+                let is_in = if canvas.is_bounded { low <= self && self < high } else { self.is_finite() };
+                let voxel = ((self - low) / Self::of(canvas.voxel_size[axis])).floored_within(FAR);
+                is_in.then_some(voxel.min(canvas.last[axis]))
+            }
+        }
+
+        impl Coordinate for $integer {
+            #[inline(always)]
+            fn voxel(self, canvas: &Canvas, axis: usize) -> Option<i64> {
+                let (low, high) = (canvas.low[axis] as i64, canvas.high[axis] as i64);
+                let value = i64::from(self);
+                (!canvas.is_bounded || (low..high).contains(&value))
+                    .then(|| (value - low).div_euclid(canvas.voxel_size[axis] as i64))
+            }
+        }
+    )*};
+}
+
+coordinates! {
+    f32, i32;
+    f64, i64;
+}
