@@ -1,4 +1,4 @@
-// The sink that runs a user's function. src/pair_function/cuda.rs writes `run_job` and `Number`,
+// The sink that runs a user's function. src/pair_function/cuda writes `run_job` and `Number`,
 // and a lane calls it for its own query.
 
 #include "walk/visit.cuh"
@@ -36,6 +36,16 @@ struct Job {
   template <class T>
   DEVICE T read(u32 table, u64 position) const {
     return __ldg((const T*)launch.sink.inputs[table] + position);
+  }
+
+  DEVICE uint4 instruction(u32 number) const {
+    return __ldg((const uint4*)launch.sink.instructions + number);
+  }
+
+  // One of an interpreter's registers. Each holds either type in its turn.
+  template <class T>
+  DEVICE volatile T& held(u32 number) const {
+    return *(T*)(launch.sink.registers + number * thread_count() + thread_id());
   }
 
   template <class Take>

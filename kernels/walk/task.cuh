@@ -8,7 +8,7 @@
 // Spare lanes are past the end.
 DEVICE u32 task_number(const DeviceWalk& walk) {
   if (lane_id() >= walk.tasks_per_warp) return walk.task_count;
-  return thread_id() / WARP_SIZE * walk.tasks_per_warp + lane_id();
+  return (walk.first_warp + thread_id() / WARP_SIZE) * walk.tasks_per_warp + lane_id();
 }
 
 struct Task {

@@ -195,5 +195,7 @@ pub fn compile(
     };
     let variant = [if is_periodic { 64 } else { 32 }, 2, 0, 0, 0, 0, 0];
     let plan = Prepared::of(program)?.plan(task);
-    plan.iter().map(|pass| walk.compile(&variant, Some(pass.on_gpu()), architecture)).collect()
+    plan.iter()
+        .map(|pass| walk.compile(&variant, Some(&pass.on_gpu().generated), architecture))
+        .collect()
 }

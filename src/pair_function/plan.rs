@@ -15,7 +15,6 @@ use super::ops::Op;
 use super::stored::{Function, MAX_BYTES};
 use super::{cpu, cuda};
 use crate::cpu::PerProcess;
-use crate::cuda::Generated;
 
 /// Taking a pair both ways saves a walk, which is nothing beside a longer function.
 const MAX_NODES_BOTH_WAYS: usize = 2048;
@@ -53,7 +52,7 @@ pub struct Pass {
     pub is_double: bool,
     pub widths: [usize; TABLES],
     steps: OnceLock<cpu::Steps>,
-    code: OnceLock<Generated>,
+    code: OnceLock<cuda::Code>,
 }
 
 impl Pass {
@@ -61,8 +60,8 @@ impl Pass {
         self.steps.get_or_init(|| cpu::Steps::of(self))
     }
 
-    pub fn on_gpu(&self) -> &Generated {
-        self.code.get_or_init(|| Generated::new(cuda::source(self)))
+    pub fn on_gpu(&self) -> &cuda::Code {
+        self.code.get_or_init(|| cuda::Code::of(self))
     }
 
     pub fn sums_params(&self) -> bool {

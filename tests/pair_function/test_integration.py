@@ -132,6 +132,11 @@ def branches(x):
     return x if x.sum() > 0 else -x
 
 
+class Rounded(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.floor())
+    backward = staticmethod(lambda _, gradient: gradient)
+
+
 OUTER = torch.ones(3)
 
 
@@ -145,6 +150,12 @@ OUTER = torch.ones(3)
         (lambda x: x + torch.rand(3), "cannot use rand"),
         (lambda x: x[x > 0], "cannot use index here, since a mask"),
         (lambda x: x.double(), "cannot compute in torch.float64"),
+        (torch.func.grad(lambda x: x @ x), "cannot take a derivative itself"),
+        (torch.no_grad()(lambda x: x * 2), "cannot use no_grad"),
+        (Rounded.apply, "cannot use an autograd.Function"),
+        (lambda x: x.clone().detach().mul_(2), "one side of a detach"),
+        (lambda x: x * torch.tensor([*OUTER]), "closes over"),
+        (lambda x: torch.tensor([x[0], x[1]]), "use stack"),
         (lambda x: 1.0, "must return a tensor"),
         (lambda x: x.repeat(43), "at most 128 numbers, got 129"),
         (
@@ -287,16 +298,16 @@ def test_a_malformed_program_says_why(program, message):
         run_program(program)
 
 
-def test_a_function_at_the_limits_has_both_derivatives():
+def test_a_function_at_the_limits_has_both_derivatives(device):
     def network(offset, features, weights):
         hidden = (weights @ features).tanh()
         return hidden * offset.square().sum()
 
-    points = torch.rand(6, 3, dtype=torch.float64, requires_grad=True)
-    features, weights = (
-        torch.rand(6, 128).double(),
-        torch.randn(128, 128).double().div(9).requires_grad_(),
+    points, features, weights = (
+        torch.rand(shape, dtype=torch.float64, device=device)
+        for shape in [(6, 3), (6, 128), (128, 128)]
     )
+    points, weights = points.requires_grad_(), ((weights - 0.5) / 3).requires_grad_()
     offsets = points - points[:, None]
     results = []
     for found in (
@@ -318,7 +329,16 @@ def test_every_operation_compiles_for_cuda():
     lines += ["integer 0", "select 0 2 3", "int_select 0 1 6", "number nan", "integer_params_at 1"]
     for names, arguments in [(unary, "0"), (binary, "0 2"), (of_integers, "1 6")]:
         lines += [f"{name} {arguments}" for name in names.split()]
-    program = "\n".join(["1 3 1 1 99 1 0 1", *lines, *(f"out {it}" for it in range(len(lines)))])
-    for options in [("sum", 0, False, 75), ("max", 0, False, 90), ("max", 2, True, 90)]:
-        images = native.compile_pair_function(program, *options)
+    # A long program is interpreted.
+    chain = [f"sin {len(lines) - 1 + it if it else 0}" for it in range(5000)]
+    for more, options in [
+        ([], ("sum", 0, False, 75)),
+        ([], ("max", 2, True, 90)),
+        (chain, ("max", 0, False, 90)),
+        (chain, ("max", 2, True, 90)),
+    ]:
+        outputs = [f"out {it}" for it in (*range(len(lines)), len(lines + more) - 1)]
+        images = native.compile_pair_function(
+            "\n".join(["1 3 1 1 99 1 0 1", *lines, *more, *outputs]), *options
+        )
         assert images and all(image.startswith(b"\x7fELF") for image in images)

@@ -229,6 +229,19 @@ SPELLINGS = {
             x.detach() * x,
         ),
     ),
+    "promotion": lambda x, y, w, k: (
+        k / 10 <= 0.1,
+        k * 0.1 == 0.1,
+        2**k,
+        (-1) ** (k - 2),
+        (k * 100).byte() % 7,
+        x.lerp(y, y),
+    ),
+    "constants": lambda x, y, w, k: (
+        torch.ones(3, 3, dtype=x.dtype, device=x.device).fill_diagonal_(0) @ x,
+        torch.linalg.vecdot(x, y),
+        w.diag(),
+    ),
     "in place": in_place,
 }
 
@@ -264,6 +277,22 @@ def test_random_functions(device, seed):
     arguments = {name: [rand(50, 3, device=device)] for name in ("values", "query_values")}
     arguments |= {"points": rand(50, 3, device=device), "params": [rand(3, device=device)]}
     assert_agrees(function, arguments | {"radius": 0.3, "exclude_self": True})
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_a_long_function(device, reduce):
+    def long(offset, own, kind, mass, other_kind, scale, table):
+        vector, number, flag = mixed(offset, own, kind, mass, other_kind, scale, table)
+        for _ in range(5):
+            number = (
+                number
+                + (vector[:, None] * torch.arange(100, device=offset.device) / 100 * number)
+                .sin()
+                .mean()
+            )
+        return vector, number, flag
+
+    assert_agrees(long, scene("box others", device, kinds=9), reduce)
 
 
 def poly6(offset, mass, h):

@@ -14,8 +14,18 @@ def _unary(name: str) -> Formula:
     return lambda x: x.apply(name)
 
 
+def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
+    result, square = base.alike(1), base
+    for bit in range(63):
+        result = exponent.apply("int_and", 1 << bit).pick(result * square, result)
+        square = square * square
+    return ((exponent < 0) & ~_abs(base).equals(1)).pick(base.alike(0), result)
+
+
 def _power(base: Scalar, exponent: Scalar) -> Scalar:
     power = exponent.constant
+    if base.is_integer and (power is None or not 0 <= power <= 64):
+        return _integer_power(base, exponent)
     if power is not None and abs(power) <= 64 and power == int(power):
         if power < 0:
             # In this order, no step overflows before the result or its gradient does.
@@ -24,8 +34,6 @@ def _power(base: Scalar, exponent: Scalar) -> Scalar:
             return base if power == 1 else base.alike(1)
         root = _power(base, exponent.alike(power // 2))
         return root * root * base if power % 2 else root * root
-    if base.is_integer:
-        raise NotImplementedError("an integer's power must be a number of at most 64")
     if power in (0.5, -0.5):
         return base.apply("sqrt" if power == 0.5 else "rsqrt")
     return base.apply("pow", exponent)
@@ -126,7 +134,7 @@ ELEMENTWISE: dict[str, Formula] = {
     "leaky_relu": lambda x, slope=0.01: (x > 0).pick(x, x * slope),
     "silu": lambda x: x * x.apply("sigmoid"),
     "softplus": _softplus,
-    "lerp": lambda a, b, weight: a + weight * (b - a),
+    "lerp": lambda a, b, share: (share < 0.5).pick(a + share * (b - a), b + (share - 1) * (b - a)),
     "where": lambda condition, a, b: condition.pick(a, b),
     "masked_fill": lambda x, mask, value: mask.pick(value, x),
     "detach": Scalar.detached,

@@ -4,10 +4,8 @@ It listens below torch's Python layer, where every spelling of an operation has 
 """
 
 import math
-import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .formulas import ELEMENTWISE, REDUCTIONS, TESTS, total
+from .refusals import NoTensorsInLists, TracingError, ensure_plain_autograd, refusal
 from .scalars import Program, Scalar
 from .symbolic import FIRST_PARAM, Symbolic, indexed
 
@@ -26,28 +25,15 @@ _MAX_SCALARS = 1 << 18
 _MOVES = {
     *["view", "_unsafe_view", "reshape", "expand", "squeeze", "unsqueeze", "permute", "transpose"],
     *["t", "select", "slice", "split", "split_with_sizes", "unbind", "diagonal", "alias", "clone"],
-    *["flip", "roll", "repeat", "tril", "triu", "diag_embed", "cat", "stack"],
+    *["flip", "roll", "repeat", "tril", "triu", "diag_embed", "cat", "stack", "as_strided"],
 }
 _OF_SHAPES = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 _OTHER_NAMES = {"max.default": "amax", "min.default": "amin"}
 _OTHER_NAMES |= {"empty_like.default": "zeros_like", "new_empty.default": "new_zeros"}
-_PRODUCTS = {"matmul", "mm", "bmm", "mv", "dot"}
+_PRODUCTS = {"matmul", "mm", "bmm", "mv", "dot", "vdot"}
 
 # A dtype and a shape.
 Spec = tuple[torch.dtype, tuple[int, ...]]
-
-
-class TracingError(RuntimeError):
-    """A function does what a `NeighborReduce` cannot."""
-
-
-def _refusal(reason: str) -> TracingError:
-    ours = tuple(str(Path(file).parent) for file in (torch.__file__, __file__))
-    frames = traceback.extract_stack()
-    start = max(number for number, frame in enumerate(frames) if frame.name == "_run_traced")
-    theirs = [frame for frame in frames[start:] if not frame.filename.startswith(ours)]
-    where = [f"{it.filename}, line {it.lineno}: {it.line}" for it in theirs[-1:]]
-    return TracingError("\n  ".join([f"NeighborReduce's function {reason}", *where]))
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
@@ -59,14 +45,17 @@ class _Tracer(TorchDispatchMode):
     def __init__(self, real: torch.dtype) -> None:
         super().__init__()
         self.program, self.real, self.operations = Program(), real, 0
+        # Both sides of each `detach`, which in torch share their memory.
+        self.detached: list[Tensor] = []
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, dict(kwargs or {})
+        ensure_plain_autograd()
         if name == "lift_fresh":
             return self.constants(args[0])
         for tensor in tree_leaves((args, kwargs)):
             if isinstance(tensor, Tensor) and not isinstance(tensor, Symbolic):
-                raise _refusal(
+                raise refusal(
                     f"closes over a tensor of shape {list(tensor.shape)}: pass it in params"
                 )
         if "device" in kwargs:
@@ -74,7 +63,7 @@ class _Tracer(TorchDispatchMode):
         try:
             result = self.dispatch(func, _OTHER_NAMES.get(func.__name__, name), args, kwargs)
         except NotImplementedError as error:
-            raise _refusal(f"cannot use {name} here, since {error}") from None
+            raise refusal(f"cannot use {name} here, since {error}") from None
         self.charge(MAX_OPERATIONS * (len(self.program.scalars) > _MAX_SCALARS))
         return result
 
@@ -85,7 +74,7 @@ class _Tracer(TorchDispatchMode):
 
         tensors = [each for each in tree_leaves(args) if isinstance(each, Symbolic)]
         if torch.Tag.nondeterministic_seeded in func.tags or "out" in kwargs:
-            raise _refusal(f"cannot use {name}{' with out' * ('out' in kwargs)}")
+            raise refusal(f"cannot use {name}{' with out' * ('out' in kwargs)}")
         if name in ("copy_", "fill_", "zero_"):
             return self.assign(args[0], args[1] if args[1:] else 0)
         if name.endswith("_") and (plain := name[:-1]) in ELEMENTWISE | TESTS:
@@ -94,7 +83,9 @@ class _Tracer(TorchDispatchMode):
                 self.elementwise(plain, args, kwargs, on_stand_ins(getattr(torch.ops.aten, plain))),
             )
         if name in ELEMENTWISE | TESTS and func.__name__ != "where.default":
-            return self.elementwise(name, args, kwargs, on_stand_ins())
+            result = self.elementwise(name, args, kwargs, on_stand_ins())
+            self.detached += [args[0].numbers, result.numbers] if name == "detach" else []
+            return result
         if name in _MOVES and func.__name__ != "view.dtype":
             dtype = (
                 tree_leaves(on_stand_ins())[0].dtype
@@ -127,13 +118,17 @@ class _Tracer(TorchDispatchMode):
 
     def of_constants(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         def constant(tensor: Symbolic) -> Tensor:
-            if (values := tensor.as_constant()) is not None and not func._schema.is_mutable:
+            if (
+                (values := tensor.as_constant()) is not None
+                and not func._schema.is_mutable
+                and not func.is_view
+            ):
                 return values
             if name == "_local_scalar_dense":
-                raise _refusal(
+                raise refusal(
                     "reads a tensor's value, as `if`, `item` and `float` do: use torch.where"
                 )
-            raise _refusal(f"cannot use {name}")
+            raise refusal(f"cannot use {name}")
 
         given, named = tree_map_only(Symbolic, constant, (args, kwargs))
         result = func(*given, **named)
@@ -144,12 +139,12 @@ class _Tracer(TorchDispatchMode):
     def charge(self, operations: int) -> None:
         self.operations += operations
         if self.operations > MAX_OPERATIONS:
-            raise _refusal(f"must take at most {MAX_OPERATIONS:,} scalar operations")
+            raise refusal(f"must take at most {MAX_OPERATIONS:,} scalar operations")
 
     def constants(self, values: Tensor) -> Symbolic:
         self.charge(MAX_OPERATIONS * (values.numel() > _MAX_SCALARS))
         if values.is_complex():
-            raise _refusal(f"cannot compute in {values.dtype}")
+            raise refusal(f"cannot compute in {values.dtype}")
         return Symbolic.of(
             self.program, map(self.program.constant, values.flatten().tolist()), values
         )
@@ -161,12 +156,20 @@ class _Tracer(TorchDispatchMode):
         if dtype == self.real:
             return scalar.real()
         if dtype == torch.float32:
+            if scalar.constant is not None:
+                return self.program.constant(
+                    torch.tensor(float(scalar.constant), dtype=dtype).item()
+                )
             return scalar.real() if scalar.is_flag else scalar.real().apply("single")
         if dtype.is_floating_point or dtype.is_complex:
-            raise _refusal(f"cannot compute in {dtype} with points in {self.real}")
+            raise refusal(f"cannot compute in {dtype} with points in {self.real}")
         scalar, limits = scalar.integer(), torch.iinfo(dtype)
         if limits.bits == 64 or scalar.real().is_flag:
             return scalar
+        if scalar.constant is not None:
+            return self.program.constant(
+                (scalar.constant - limits.min) % 2**limits.bits + limits.min
+            )
         return (scalar - limits.min).apply("int_and", (1 << limits.bits) - 1) + limits.min
 
     def result(self, scalars: Sequence[Scalar], like: Tensor) -> Symbolic:
@@ -181,6 +184,9 @@ class _Tracer(TorchDispatchMode):
     def assign(self, target: Symbolic, source: Any) -> Symbolic:
         if not isinstance(source, Symbolic):
             source = self.constants(torch.tensor(source, dtype=target.dtype))
+        memory = target.numbers.untyped_storage().data_ptr()
+        if any(each.untyped_storage().data_ptr() == memory for each in self.detached):
+            raise NotImplementedError("it writes to one side of a detach")
         target.numbers.copy_(self.cast(source, target.dtype).numbers)
         return target
 
@@ -192,6 +198,8 @@ class _Tracer(TorchDispatchMode):
             scalars = [self.program.constant(given)] * math.prod(shape)
         else:
             return [given] * math.prod(shape)
+        if dtype != torch.bool and getattr(given, "dtype", None) != dtype:
+            return [self.coerced(it, dtype) for it in scalars]
         is_real = dtype.is_floating_point or dtype == torch.bool
         return [it.real() if is_real else it.integer() for it in scalars]
 
@@ -269,6 +277,7 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
         x @ weight.t() if bias is None else x @ weight.t() + bias
     ),
     "addmm": lambda bias, a, b, beta=1, alpha=1: beta * bias + alpha * (a @ b),
+    "diagonal_copy": lambda *given: torch.diagonal(*given).clone(),
     "trace": lambda matrix: matrix.diagonal().sum(),
     "norm": lambda x, p=2, dim=None, keepdim=False: torch.linalg.vector_norm(
         x, 2 if p is None else p, dim or None, keepdim
@@ -326,7 +335,8 @@ def _run_traced(
             argument(tables[kind + 3 * (not it.is_floating_point)], it, shape)
             for it, shape in specs
         ]
-    with tracer:
+    # Only so that turning them off shows.
+    with torch.enable_grad(), NoTensorsInLists(), tracer:
         returned = function(*arguments)
 
     results = list(returned) if isinstance(returned, tuple | list) else [returned]

@@ -109,6 +109,7 @@ kernel_struct! {
         task_count: u32,
         /// Fewer than a warp's lanes where that is needed to fill the device.
         tasks_per_warp: u32,
+        first_warp: u32,
         parts: u32,
         spare_shares: u32,
         queries_are_points: bool,
@@ -236,20 +237,35 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
     /// Walks with a sink. `warps` is how many each multiprocessor should get before a warp takes 32
     /// tasks.
     pub fn launch<K: Sink>(&self, sink: K, option: impl Into<u32>, warps: usize) -> Result<()> {
-        self.launch_tasks((sink, None), option.into(), warps)
+        let (walk, is_split, threads) = self.with_tasks::<K>(warps)?;
+        self.run(
+            walk,
+            (sink, None),
+            [is_split.into(), option.into()],
+            Grid::covering(threads, WALK_THREADS),
+        )
     }
 
-    /// For a sink whose kernel is partly written at run time.
-    pub fn launch_with<K: Sink>(&self, generated: &Generated, sink: K, warps: usize) -> Result<()> {
-        self.launch_tasks((sink, Some(generated)), 0, warps)
-    }
-
-    fn launch_tasks<K: Sink>(
+    /// For a sink whose kernel is partly written at run time. `most_threads` are whole blocks, and
+    /// more tasks than those take further launches.
+    pub fn launch_with<K: Sink>(
         &self,
-        sink: (K, Option<&Generated>),
-        option: u32,
-        warps: usize,
+        generated: &Generated,
+        sink: K,
+        most_threads: Option<usize>,
     ) -> Result<()> {
+        let (mut walk, is_split, threads) = self.with_tasks::<K>(FULL_WARPS)?;
+        let step = most_threads.unwrap_or(threads).max(1);
+        for first in (0..threads).step_by(step) {
+            walk.first_warp = (first / 32) as u32;
+            let grid = Grid::covering(step.min(threads - first), WALK_THREADS);
+            self.run(walk, (sink, Some(generated)), [is_split.into(), 0], grid)?;
+        }
+        Ok(())
+    }
+
+    /// The kernel's argument, whether queries are split, and the threads.
+    fn with_tasks<K: Sink>(&self, warps: usize) -> Result<(DeviceWalk, bool, usize)> {
         let tasks = Some(self.tasks()?).filter(|tasks| K::SPLITS && tasks.are_split);
         let mut walk = self.on_gpu();
         if let Some(Tasks { count, parts, spare_shares, .. }) = tasks {
@@ -263,12 +279,7 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
         walk.tasks_per_warp =
             (1 << (walk.task_count / wanted_warps).max(1).ilog2()).clamp(MIN_TASKS_PER_WARP, 32);
         let threads = 32 * walk.task_count.div_ceil(walk.tasks_per_warp) as usize;
-        self.run(
-            walk,
-            sink,
-            [tasks.is_some().into(), option],
-            Grid::covering(threads, WALK_THREADS),
-        )
+        Ok((walk, tasks.is_some(), threads))
     }
 
     /// For a kernel that reads the queries or the space, but takes no tasks.
@@ -323,6 +334,7 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             query_count: self.query_count() as u32,
             task_count: self.query_count() as u32,
             tasks_per_warp: 32,
+            first_warp: 0,
             parts: 1,
             spare_shares: 0,
             queries_are_points: self.queries.is_none(),
