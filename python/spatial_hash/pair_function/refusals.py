@@ -51,6 +51,7 @@ class NoTensorsInLists(TorchFunctionMode):
             ]
             if any(isinstance(each, Tensor) for each in tree_leaves(lists)):
                 raise refusal(
-                    f"cannot put tensors in {func.__name__}: use stack, and params if it closes over them"
+                    f"cannot put tensors in {func.__name__}: "
+                    "use stack, and params if it closes over them"
                 )
         return func(*args, **kwargs or {})
