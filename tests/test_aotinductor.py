@@ -112,6 +112,9 @@ def open3d_table(points, splits):
 def map_operators(keys):
     state = ops.hashmap_create(300, 3, torch.int32, keys.device, "slab")
     results = [*ops.hashmap_insert(*state, keys), ops.hashmap_erase(*state, keys[:9])]
+    weight = torch.zeros(300, 2, device=keys.device)
+    ops._hashmap_random_rows(weight, state[1], results[0], results[1], 0.5, 7)
+    results.append(weight)
     state = ops.hashmap_reserve(*state, 400)
     results += [
         ops.hashmap_find_neighbors(*state, keys, keys[:2]),
@@ -145,7 +148,9 @@ class Everything(torch.nn.Module):
         self.sums = sh.NeighborReduce(torch.exp)
         self.sums(torch.zeros(1, 3), 1.0)
         self.grid = sh.HashEmbedding(2, 3, grow=False, device=device, init_std=0.5)
-        self.grid.requires_grad_(False)
+        # A package cannot write to a parameter, so the keys come first.
+        self.grid.interpolate(torch.full((1, 3), 1.5, device=device))
+        self.grid.requires_grad_(False).eval()
 
     def forward(self, points, batch, keys, splits):
         return [
