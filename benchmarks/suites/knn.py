@@ -115,7 +115,7 @@ def ball_queries(device: str) -> Iterator[Row]:
         cases.append(("4 scans", scans[:, :4096], scans, 0.5, 2.0))
     for name, queries, points, radius, theirs in cases:
         search = partial(
-            pytorch3d.ball_query, queries.contiguous(), points, K=32, radius=radius, return_nn=False
+            pytorch3d.ball_query, queries.clone(), points, K=32, radius=radius, return_nn=False
         )
         peer = ("a plain scan, recorded", theirs) if is_h100(device) else ()
         yield Row(

@@ -1,5 +1,6 @@
 """Exact neighbour search: within a radius, or the nearest at any distance."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -138,8 +139,8 @@ def radius_knn(
     """
     number, radii = split_radius(radius, points, queries)
     index, counts, distances, truncated = torch.ops.spatial_hash._radius_knn_v2(
-        points, number, k, queries, batch, query_batch, metric, inclusive, exclude_self, keep,
-        squared, None, 0.0, radii,
+        points, None if number == math.inf else number, k, queries, batch, query_batch, metric,
+        inclusive, exclude_self, keep, squared, None, 0.0, radii,
     )  # fmt: skip
     return NearestNeighbors(index, counts, distances, truncated)
 

@@ -12,7 +12,7 @@ use crate::cells::Cells;
 use crate::cuda::Program;
 use crate::points::Cloud;
 use crate::tree::{Tree, descend};
-use crate::walk::{Ball, Exclude, Keeping, Order, Radii, Source, Space, Walk};
+use crate::walk::{Ball, Exclude, Keeping, MANY_QUERIES, Order, Radii, Source, Space, Walk};
 
 /// Building a tree costs as much as testing this many candidates for each point.
 const TREE_COST: usize = 16;
@@ -20,6 +20,9 @@ const TREE_COST: usize = 16;
 const MAX_BUDGET: usize = 1 << 15;
 /// A GPU tests this many pairs in less time than the host takes to queue a tree.
 const FEW_PAIRS: usize = 1 << 27;
+
+/// Where the scan may have left no row, fewer queries are not worth the host's time to queue a sort.
+const MANY_UNSEEN_QUERIES: usize = 1 << 17;
 
 /// All of a search but its source.
 pub struct Search<'a, P> {
@@ -78,7 +81,9 @@ impl<P: Space> Search<'_, P> {
         let points = self.points.converted()?;
         if !had_cells && self.suits_cells() {
             let cells = Cells::build(&points, self.ball.reach)?;
-            self.walk(&cells)?.keep(keeping, self.budget(keeping, false))?;
+            let many = if keeping.may_be_done() { MANY_UNSEEN_QUERIES } else { MANY_QUERIES };
+            Walk::sorting_from(many, (&cells, self.space), self.queries, self.ball, self.exclude)?
+                .keep(keeping, self.budget(keeping, false))?;
         }
         Search { points: &points, ..*self }.descend(keeping)
     }

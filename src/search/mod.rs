@@ -54,7 +54,7 @@ pub const OPERATORS: &[Operator] = &[
     // With `clouds`, the points and the queries are each as many items as it has rows, of one size
     // and in order. A trace would fix an integer.
     Operator {
-        schema: "_radius_knn_v2(Tensor points, float radius, int k, Tensor? queries, Tensor? batch, \
+        schema: "_radius_knn_v2(Tensor points, float? radius, int k, Tensor? queries, Tensor? batch, \
                  Tensor? query_batch, str metric, bool inclusive, bool exclude_self, str keep, \
                  bool squared, Tensor? cells=None, float cell_width=0.0, Tensor? radii=None, \
                  Tensor? clouds=None) \
@@ -165,7 +165,7 @@ fn radius_knn(call: &Call) -> Result<Vec<Tensor>> {
         "nearest" => Order::Distance,
         other => bail!("keep must be \"nearest\" or \"first\", got {other:?}"),
     };
-    let mut request = Request::capped(call, call.get("radius")?, call.get("inclusive")?)?;
+    let mut request = Request::capped(call, call.get("inclusive")?)?;
     let mut keeping = empty_rows(call, &request, Kind::Int, order)?;
     let clouds = request.clouds(call)?;
     if call.get::<Option<&Tensor>>("cells")?.is_none() {
@@ -181,8 +181,7 @@ fn radius_knn(call: &Call) -> Result<Vec<Tensor>> {
 }
 
 fn knn(call: &Call) -> Result<Vec<Tensor>> {
-    let radius = call.get::<Option<f64>>("radius")?.unwrap_or(f64::INFINITY);
-    let request = Request::capped(call, radius, true)?;
+    let request = Request::capped(call, true)?;
     let mut keeping = empty_rows(call, &request, index_kind(call)?, Order::Distance)?;
     let points = request.points_for(call, "tree")?;
     let tree = match call.get("tree")? {

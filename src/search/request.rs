@@ -53,7 +53,9 @@ impl Request {
     }
 
     /// For one that keeps a few neighbours, and so may have an infinite radius.
-    pub fn capped(call: &Call, radius: f64, inclusive: bool) -> Result<Self> {
+    /// That comes as `None`, since AOTInductor cannot store it as a number.
+    pub fn capped(call: &Call, inclusive: bool) -> Result<Self> {
+        let radius = call.get::<Option<f64>>("radius")?.unwrap_or(f64::INFINITY);
         ensure!(
             radius > 0.0 || optional(call, "radii").is_some(),
             "radius must be positive, got {radius}"

@@ -125,12 +125,16 @@ impl Frame {
     }
 
     #[inline(always)]
-    fn places_of<T: Real, const N: usize>(&self, points: &[([T; 3], i64); N]) -> [u128; N] {
+    fn places_of<T: Real, const N: usize>(
+        &self,
+        points: &[([T; 3], i64); N],
+        least_shift: u32,
+    ) -> [u128; N] {
         let mut steps = [[0; N]; 3];
         for (i, &(point, _)) in points.iter().enumerate() {
             [steps[0][i], steps[1][i], steps[2][i]] = self.steps_of(point);
         }
-        let mut places = hilbert(steps);
+        let mut places = hilbert(steps, least_shift);
         for (place, &(_, item)) in places.iter_mut().zip(points) {
             *place |= u128::from(folded(item)) << (3 * AXIS_BITS);
         }
@@ -138,13 +142,18 @@ impl Frame {
     }
 }
 
-/// Several at once, since each lookup waits for the one before.
+/// Several at once, since each lookup waits for the one before. The bits of an axis below
+/// `least_shift` are left out.
 #[inline(always)]
-fn hilbert<const N: usize>([x, y, z]: [[u32; N]; 3]) -> [u128; N] {
+fn hilbert<const N: usize>([x, y, z]: [[u32; N]; 3], least_shift: u32) -> [u128; N] {
     let (mut words, mut turns, mut shift) = ([[0u32; N]; 3], [0; N], AXIS_BITS);
     for word in &mut words {
         for _ in 0..AXIS_BITS / 6 {
             shift -= 2;
+            if shift < least_shift {
+                word.iter_mut().for_each(|word| *word <<= 6);
+                continue;
+            }
             for i in 0..N {
                 let cell = (x[i] >> shift & 3) << 4 | (y[i] >> shift & 3) << 2 | z[i] >> shift & 3;
                 turns[i] = TURNS[((turns[i] & !63 | cell) as usize).min(TURN_COUNT - 1)].into();
@@ -156,9 +165,11 @@ fn hilbert<const N: usize>([x, y, z]: [[u32; N]; 3]) -> [u128; N] {
 }
 
 pub struct Curve<'a> {
-    pub frame: Frame,
-    pub splitters: &'a [u128; SPLITTERS],
-    pub key_bits: u32,
+    frame: Frame,
+    splitters: &'a [u128; SPLITTERS],
+    key_bits: u32,
+    /// No key tells apart the steps below this bit.
+    least_shift: u32,
 }
 
 /// A small cloud saves a pass of the sort.
@@ -173,20 +184,28 @@ pub fn fit<T: Real>(cloud: HostCloud<T>, count: usize) -> (Frame, [u128; SPLITTE
     let (frame, mut splitters) = (Frame::fit(&samples), [0; SPLITTERS]);
     for (number, (splitter, &point)) in splitters.iter_mut().zip(&samples).enumerate().skip(1) {
         if is_finite(point) {
-            [*splitter] = frame.places_of(&[(point, cloud.item(sampled(number, count)))]);
+            [*splitter] = frame.places_of(&[(point, cloud.item(sampled(number, count)))], 0);
         }
     }
     splitters.sort_unstable();
     (frame, splitters)
 }
 
-impl Curve<'_> {
+impl<'a> Curve<'a> {
+    pub fn new(frame: Frame, splitters: &'a [u128; SPLITTERS], key_bits: u32) -> Self {
+        let widths = splitters.windows(2).map(|pair| pair[1].wrapping_sub(pair[0]));
+        let least_bits = widths.filter_map(u128::checked_ilog2).min().unwrap_or(0);
+        let least_shift =
+            (least_bits.min(3 * AXIS_BITS).saturating_sub(key_bits - SPLITTER_BITS) / 3) & !1;
+        Self { frame, splitters, key_bits, least_shift }
+    }
+
     /// Of points with their items. Those that are not finite have the last key to themselves.
     pub fn keys_of<T: Real, const N: usize>(&self, points: &[([T; 3], i64); N]) -> [u32; N] {
         vectorized(
             #[inline(always)]
             || {
-                let (places, mut keys) = (self.frame.places_of(points), [0; N]);
+                let (places, mut keys) = (self.frame.places_of(points, self.least_shift), [0; N]);
                 for bit in (0..SPLITTER_BITS).rev() {
                     for (interval, &place) in keys.iter_mut().zip(&places) {
                         let splitter = self.splitters[(*interval | 1 << bit) as usize % SPLITTERS];
@@ -222,7 +241,7 @@ mod tests {
 
     #[test]
     fn the_curve_moves_one_step_at_a_time() {
-        let hilbert = |cell: [u32; 3]| hilbert(cell.map(|step| [step]))[0];
+        let hilbert = |cell: [u32; 3]| hilbert(cell.map(|step| [step]), 0)[0];
         let mut cells: Vec<_> = (0..1 << 15).map(|n| [n >> 10, n >> 5 & 31, n & 31]).collect();
         cells.sort_by_key(|&cell| hilbert(cell));
         for (place, pair) in cells.windows(2).enumerate() {
@@ -239,7 +258,7 @@ mod tests {
             let mixed = |n: usize| if sampled(n, 3) > 0 { [far; 3] } else { point(n) };
             let frame = Frame::fit(&(0..=SPLITTERS).map(mixed).collect::<Vec<_>>());
             let mut places: Vec<_> =
-                (0..10_000).map(|n| frame.places_of(&[(point(n), 0)])).collect();
+                (0..10_000).map(|n| frame.places_of(&[(point(n), 0)], 0)).collect();
             places.sort_unstable();
             places.dedup();
             assert_eq!(places.len(), 10_000);

@@ -123,11 +123,11 @@ impl<'a> Tree<'a> {
             }),
             whole: &nodes[0],
             top_level: shape.top_level,
-            curve: Curve {
-                frame: bytemuck::cast_slice(section(&self.sections.frame))[0],
-                splitters: &bytemuck::cast_slice(section(&self.sections.splitters))[0],
-                key_bits: key_bits(self.points.count),
-            },
+            curve: Curve::new(
+                bytemuck::cast_slice(section(&self.sections.frame))[0],
+                &bytemuck::cast_slice(section(&self.sections.splitters))[0],
+                key_bits(self.points.count),
+            ),
             leaf_keys: &section(&self.sections.leaf_keys)[..=shape.last_leaf],
             ball,
             is_batched: self.points.is_batched(),
@@ -220,7 +220,7 @@ fn build_on_cpu<T: Real>(
     let (points, cloud) = (tree.points, tree.points.on_cpu::<T>()?);
     let (workers, key_bits) = (Workers::new(points.count > 4096)?, key_bits(points.count));
     let (frame, splitters) = curve::fit(cloud, points.count);
-    let curve = Curve { frame, splitters: &splitters, key_bits };
+    let curve = Curve::new(frame, &splitters, key_bits);
     let keys = bucket_sort::cpu::keys(&workers, points.count, &|indices, keys| {
         cpu::write_buckets(indices, keys, |indices| {
             curve.keys_of(&indices.map(|it| (cloud.point(it), cloud.item(it))))

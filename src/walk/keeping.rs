@@ -101,6 +101,11 @@ impl Keeping {
         matches!(self.open, OpenRows::None)
     }
 
+    /// Whether only the device knows if a row is open.
+    pub fn may_be_done(&self) -> bool {
+        matches!(self.open, OpenRows::MarkedIf(_))
+    }
+
     /// A word that is zero if no row is open.
     pub fn gate(&self) -> Gate {
         match &self.open {

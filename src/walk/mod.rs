@@ -34,6 +34,9 @@ const MAX_PAIRS: u64 = 1 << 36;
 /// What a search may take beyond its results. The allocator's rounding brings it to at most 64.
 const BYTES_PER_POINT: usize = 58;
 
+/// Enough to pay for a sort.
+pub const MANY_QUERIES: usize = 1 << 14;
+
 /// A table of points. `kernels/walk/visit.cuh` says what its file must define.
 pub trait Source {
     type OnGpu: cuda::Part;
@@ -201,11 +204,21 @@ impl<'a, S: Source, P: Space> Walk<'a, S, P> {
         ball: Ball,
         exclude: Exclude,
     ) -> Result<Self> {
+        Self::sorting_from(MANY_QUERIES, (source, space), queries, ball, exclude)
+    }
+
+    /// As `new`. The queries are sorted if there are at least `many`.
+    pub fn sorting_from(
+        many: usize,
+        (source, space): (&'a S, &'a P),
+        queries: Option<&'a Cloud>,
+        ball: Ball,
+        exclude: Exclude,
+    ) -> Result<Self> {
         let (radii, further_views) = (Radii::default(), OnceCell::new());
         let mut walk =
             Self { source, space, queries, query_order: None, ball, radii, exclude, further_views };
-        if let Some(queries) = queries.filter(|it| it.count >= 1 << 14 && source.bucket_count() > 1)
-        {
+        if let Some(queries) = queries.filter(|it| it.count >= many && source.bucket_count() > 1) {
             let mut order = empty(&[queries.count], Kind::Int, queries.device)?;
             // Nearby buckets read much the same slots, so the last bits are not worth a pass.
             let groups = (queries.count / 4).next_power_of_two();
