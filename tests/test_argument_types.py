@@ -228,3 +228,25 @@ def test_a_wrong_type_is_still_the_runtime_error_that_operators_raise():
     for kind in (TypeError, RuntimeError):
         with pytest.raises(kind, match=r"^points must be a torch.Tensor, got numpy.ndarray of"):
             radius_search(np.zeros((4, 3)), 0.5)
+
+
+@needs_torchscript
+@pytest.mark.parametrize("dims", [2, 3])
+def test_scripted_bounds_may_be_tuples_of_ints(device, dims):
+    points, bounds = 2 * torch.rand(50, dims, device=device), ((0,) * dims, (1,) * dims)
+    assert_identical(
+        torch.jit.script(voxelize)(points, 0.5, bounds=bounds), voxelize(points, 0.5, bounds=bounds)
+    )
+
+
+def test_counts_and_lengths_of_pytorch3d(device):
+    x = torch.rand(2, 300, 3, device=device)
+    assert pytorch3d.sample_farthest_points(x, K=np.array([1, 2]))[1].ge(0).sum(1).tolist() == [
+        1,
+        2,
+    ]
+    with pytest.raises((ValueError, RuntimeError), match="K must"):
+        pytorch3d.sample_farthest_points(x, K=[1.5, 2])
+    lengths = torch.tensor([100, 200], device=device)
+    narrow, wide = (pytorch3d.chamfer_distance(x, x + 1, it)[0] for it in (lengths.byte(), lengths))
+    assert torch.equal(narrow, wide)

@@ -14,6 +14,8 @@ Bounds = (
     | tuple[list[int], list[int]]
     | tuple[tuple[float, float], tuple[float, float]]
     | tuple[tuple[float, float, float], tuple[float, float, float]]
+    | tuple[tuple[int, int], tuple[int, int]]
+    | tuple[tuple[int, int, int], tuple[int, int, int]]
     | list[list[float]]
     | Tensor
 )
@@ -140,6 +142,10 @@ def _corners(bounds: Any) -> list[list[float]]:
         return [bounds[0], bounds[1]]
     if torch.jit.isinstance(bounds, tuple[tuple[float, float], tuple[float, float]]):
         return [list(bounds[0]), list(bounds[1])]
+    if torch.jit.isinstance(bounds, tuple[tuple[int, int], tuple[int, int]]):
+        return [_per_axis(list(bounds[0])), _per_axis(list(bounds[1]))]
+    if torch.jit.isinstance(bounds, tuple[tuple[int, int, int], tuple[int, int, int]]):
+        return [_per_axis(list(bounds[0])), _per_axis(list(bounds[1]))]
     assert torch.jit.isinstance(
         bounds, tuple[tuple[float, float, float], tuple[float, float, float]]
     )

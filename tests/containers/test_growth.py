@@ -10,7 +10,7 @@ from containers.helpers import (
     used_map,
     values_of,
 )
-from spatial_hash import HashMap, HashSet
+from spatial_hash import HashEmbedding, HashMap, HashSet
 from support import no_waiting
 
 
@@ -79,6 +79,13 @@ def test_a_write_that_bypasses_the_container_does_not_cause_a_refusal(device):
     index = tracked.key_index
     torch.ops.spatial_hash.hashmap_insert(index.table, index.key_buffer, keys_of(range(9), device))
     assert tracked.insert(keys_of([20, 21], device))[0].tolist() == [9, 10]
+
+
+def test_an_embedding_made_in_inference_mode_grows(device):
+    with torch.inference_mode():
+        embedding = HashEmbedding(2, 3, capacity=1, device=device)
+        assert not embedding(keys_of(range(5), device)).any()
+    assert len(embedding) == 5
 
 
 def test_growth_in_inference_mode_leaves_the_map_writable(device):

@@ -86,7 +86,7 @@ def reduced(
         return losses.max(1).values if rows > 0 else losses.sum(1)
     losses = losses.sum(1)
     if of_points == "mean" and rows > 0:
-        losses = losses / rows if lengths is None else losses / lengths.clamp(1, rows)
+        losses = losses / rows if lengths is None else losses / lengths.long().clamp(1, rows)
     return over_clouds(losses, weights, of_clouds)
 
 

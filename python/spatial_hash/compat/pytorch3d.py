@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -182,7 +183,7 @@ def sample_farthest_points(
     _check_lengths("lengths", points, lengths, True)
     clouds = points.shape[0]
     if not torch.jit.is_scripting():
-        K = list(K) if isinstance(K, tuple) else K
+        K = _plain_counts(K)
     wanted: Tensor | None = None
     if isinstance(K, Tensor):
         if K.is_floating_point() or K.dim() != 1 or K.shape[0] != clouds:
@@ -341,10 +342,20 @@ def _check_lengths(name: str, clouds: Tensor, lengths: Tensor | None, of_values:
             f"{name} must be on the clouds' device, {clouds.device}, got {lengths.device}"
         )
     is_free = of_values and lengths.is_cpu and not torch.compiler.is_compiling()
-    if is_free and bool((lengths > rows).any()):
+    if is_free and bool((lengths.long() > rows).any()):
         raise ValueError(
             f"{name} must be at most {rows}, got {lengths}. A length value was too long"
         )
+
+
+def _plain_counts(counts: Any) -> Any:
+    """A tuple or a NumPy array as a list, which must hold whole numbers."""
+    counts = counts.tolist() if isinstance(counts, np.ndarray) else counts
+    if not isinstance(counts, list | tuple):
+        return counts
+    if any(isinstance(count, float) for count in counts):
+        raise ValueError(f"K must hold integers, got {counts}")
+    return list(counts)
 
 
 def _flat(name: str, clouds: Tensor, lengths: Tensor | None) -> Tensor:

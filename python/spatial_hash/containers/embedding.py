@@ -103,8 +103,8 @@ class HashEmbedding(Replicated, torch.nn.Embedding):
         self.seed = (operator.index(seed) + 2**63) % 2**64 - 2**63
         self.padding_idx = self.max_norm = None
         self.norm_type, self.scale_grad_by_freq = 2.0, False
-        self.weight = torch.nn.Parameter(torch.zeros(capacity, embedding_dim, device=device))
         with torch.inference_mode(False):
+            self.weight = torch.nn.Parameter(torch.zeros(capacity, embedding_dim, device=device))
             self.register_buffer("erased_at", self.key_index.table.new_zeros(capacity))
         self._wrapper = None
         follow_rows(self.weight, self.erased_at)
