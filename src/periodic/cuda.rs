@@ -66,7 +66,7 @@ pub static PROGRAM: Program = Program {
 };
 
 pub fn walk_program() -> Program {
-    let samples = const { &[&[64, Metric::L2 as u32, 0, 0, 0, sorted_option(32, 3)] as &[u32]] };
+    let samples = const { &[&[64, Metric::L2 as u32, 0, 0, 0, sorted_option(32, 3), 0] as &[u32]] };
     Program { samples, ..program::<Cells, Periodic, SortedPairs>() }
 }
 

@@ -11,6 +11,7 @@ class Diagnosed(torch.nn.Module):
     key_index = Registered[KeyIndex]("_modules")
 
     def size(self) -> int:
+        """The number of keys."""
         raise NotImplementedError
 
     @torch.jit.export
