@@ -121,13 +121,8 @@ class FixedRadiusSearch(torch.nn.Module):
             hash_table_size_factor: buckets for each point.
             hash_table: from :func:`build_spatial_hash_table`, ours or Open3D's.
         """
-        if not torch.jit.is_scripting():
-            points, points_row_splits = _unless_ragged(points, points_row_splits)
-            queries, queries_row_splits = _unless_ragged(queries, queries_row_splits)
-        if points_row_splits is None:
-            points_row_splits = _one_item(points)
-        if queries_row_splits is None:
-            queries_row_splits = _one_item(queries)
+        points, points_row_splits = _with_row_splits(points, points_row_splits)
+        queries, queries_row_splits = _with_row_splits(queries, queries_row_splits)
         # TorchScript takes the members of a union one at a time.
         if isinstance(radius, Tensor):  # noqa: SIM114
             length = float(radius)
@@ -244,13 +239,8 @@ class KNNSearch(torch.nn.Module):
         queries_row_splits: Tensor | None = None,
     ) -> SearchResult:
         """As :meth:`FixedRadiusSearch.forward`, with ``k`` from 1 to 65,536."""
-        if not torch.jit.is_scripting():
-            points, points_row_splits = _unless_ragged(points, points_row_splits)
-            queries, queries_row_splits = _unless_ragged(queries, queries_row_splits)
-        if points_row_splits is None:
-            points_row_splits = _one_item(points)
-        if queries_row_splits is None:
-            queries_row_splits = _one_item(queries)
+        points, points_row_splits = _with_row_splits(points, points_row_splits)
+        queries, queries_row_splits = _with_row_splits(queries, queries_row_splits)
         return knn_search(
             points, queries, k, points_row_splits, queries_row_splits, self.index_dtype,
             self.metric, self.ignore_query_point, self.return_distances,
@@ -291,13 +281,8 @@ class RadiusSearch(torch.nn.Module):
         queries_row_splits: Tensor | None = None,
     ) -> SearchResult:
         """As :meth:`FixedRadiusSearch.forward`, with ``radii`` ``[Q]`` in the points' dtype."""
-        if not torch.jit.is_scripting():
-            points, points_row_splits = _unless_ragged(points, points_row_splits)
-            queries, queries_row_splits = _unless_ragged(queries, queries_row_splits)
-        if points_row_splits is None:
-            points_row_splits = _one_item(points)
-        if queries_row_splits is None:
-            queries_row_splits = _one_item(queries)
+        points, points_row_splits = _with_row_splits(points, points_row_splits)
+        queries, queries_row_splits = _with_row_splits(queries, queries_row_splits)
         return radius_search(
             points, queries, radii, points_row_splits, queries_row_splits, self.index_dtype,
             self.metric, self.ignore_query_point, self.return_distances, self.normalize_distances,
@@ -332,6 +317,15 @@ def _kept(
 
 def _one_item(points: Tensor) -> Tensor:
     return torch.arange(2, device="cpu") * points.shape[0]
+
+
+def _with_row_splits(cloud: Tensor, row_splits: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A layer's cloud with its splits: those given, a ragged tensor's own, or else one item's."""
+    if not torch.jit.is_scripting():
+        cloud, row_splits = _unless_ragged(cloud, row_splits)
+    if row_splits is None:
+        row_splits = _one_item(cloud)
+    return cloud, row_splits
 
 
 def _unless_ragged(points: Any, row_splits: Tensor | None) -> tuple[Tensor, Tensor | None]:
