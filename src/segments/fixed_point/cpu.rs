@@ -53,7 +53,7 @@ pub fn sum(
     counts: Option<&mut [u32]>,
     stored: Option<&Stored>,
 ) -> Result<()> {
-    let by_channels: [_; MAX_CHANNELS] = [
+    let by_channels: [fn(_, _, _, _, _) -> _; MAX_CHANNELS] = [
         sum_shares::<1>,
         sum_shares::<2>,
         sum_shares::<3>,
