@@ -3,6 +3,7 @@
 use anyhow::Result;
 use tch::Tensor;
 
+pub use crate::pair_function::{Op, Type};
 use crate::torch::Call;
 pub use crate::torch::Value;
 

@@ -88,10 +88,17 @@ impl Map {
         let results = match operation {
             Operation::Insert(batch) => self.call(
                 "hashmap_insert",
-                vec![keys(batch), ("value_buffer", Value::None), ("values", Value::None), ("mask", Value::None)],
+                vec![
+                    keys(batch),
+                    ("value_buffer", Value::None),
+                    ("values", Value::None),
+                    ("mask", Value::None),
+                ],
             ),
             Operation::Find(batch) => self.call("hashmap_find", vec![keys(batch)]),
-            Operation::Erase(batch) => self.call("hashmap_erase", vec![keys(batch), ("mask", Value::None)]),
+            Operation::Erase(batch) => {
+                self.call("hashmap_erase", vec![keys(batch), ("mask", Value::None)])
+            }
             Operation::Clear => self.call("hashmap_clear", vec![]),
             Operation::Reserve(half) => {
                 let capacity = ("capacity", Value::Int(2 * i64::from(*half)));

@@ -17,6 +17,8 @@ use anyhow::{Result, bail, ensure};
 use tch::{Device, Tensor};
 
 use self::graph::{CELLS, FIELDS, POINTS, QUERIES, RESULT, WINNERS};
+#[cfg(fuzzing)]
+pub use self::ops::{Op, Type};
 use self::plan::{Pass, Prepared, Reduce, Task};
 use self::tables::Tables;
 use crate::cells::Cells;

@@ -91,6 +91,9 @@ macro_rules! operations {
         }
 
         impl Op {
+            #[cfg(fuzzing)]
+            pub const NAMES: &[&str] = &[$($name),*];
+
             pub fn named(name: &str) -> Option<Self> {
                 match name {
                     $($name => Some(Self::$op),)*
