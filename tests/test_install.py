@@ -53,10 +53,25 @@ def test_another_build_of_the_same_release_is_taken(monkeypatch):
 
 
 def test_a_library_that_does_not_load_gives_the_command(monkeypatch):
-    monkeypatch.delattr(spatial_hash, "_native")
-    monkeypatch.setitem(sys.modules, "spatial_hash._native", None)
+    loaded = next(name for name, module in sys.modules.items() if module is native)
+    monkeypatch.setitem(sys.modules, loaded, None)
     with pytest.raises(ImportError, match=r"(?s)does not load.*pip install"):
         runpy.run_module("spatial_hash._library")
+
+
+def test_a_package_with_several_libraries_takes_that_of_its_torch(tmp_path, monkeypatch):
+    (package := tmp_path / "several").mkdir()
+    shutil.copy(PACKAGE / "_library.py", package)
+    for folder in ["_torch_2_11", "_torch_2_12"]:
+        (package / folder).mkdir()
+        (package / folder / "library.so").touch()
+        (package / folder / "_native.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch, "__version__", "2.12.1+cpu")
+    assert runpy.run_module("several._library")["native"].__package__ == "several._torch_2_12"
+    monkeypatch.setattr(torch, "__version__", "2.1.2")
+    with pytest.raises(ImportError, match=r"for torch 2\.11, 2\.12, but this is torch 2\.1\.2"):
+        runpy.run_module("several._library")
 
 
 # `import torch` would load NVRTC, so this loads only what the library links to.
@@ -156,6 +171,19 @@ print(with_torch.require_torch().folder)
 """
     found = run_python("-c", code, PYTHONPATH=f"{tmp_path}{os.pathsep}{BUILD_SUPPORT}")
     assert Path(found.strip()) == Path(torch.__file__).parent
+
+
+@needs_sources
+def test_only_pip_may_build_against_a_torch_that_it_brings(monkeypatch):
+    pytest.importorskip("setuptools", "77")
+    monkeypatch.syspath_prepend(BUILD_SUPPORT)
+    monkeypatch.setattr("with_torch.find_torch", lambda: None)
+    requirements = runpy.run_path(BUILD_SUPPORT / "backend.py")["get_requires_for_build_wheel"]
+    monkeypatch.setenv("PYTHONPATH", "/tmp/pip-build-env-1/site")
+    assert requirements() == ["torch"]
+    monkeypatch.delenv("PYTHONPATH")
+    with pytest.raises(SystemExit, match="uv pip install --no-build-isolation"):
+        requirements()
 
 
 @needs_sources

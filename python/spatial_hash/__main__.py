@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from . import HashMap, __version__, radius_search
-from ._library import TORCH_VERSION, native
+from ._library import LIBRARIES, native
 
 
 def _check_map(device: torch.device) -> None:
@@ -51,7 +51,7 @@ def _report(name: str, check: Callable[[], str]) -> bool:
 def _main() -> int:
     print(f"{'spatial_hash':<14}{__version__}, in {Path(__file__).parent}")
     print(f"{'python':<14}{platform.python_version()}")
-    print(f"{'torch':<14}{torch.__version__} (built for {TORCH_VERSION})")
+    print(f"{'torch':<14}{torch.__version__} (built for {', '.join(LIBRARIES)})")
     checks = {"cpu": partial(_check, torch.device("cpu"))}
     if torch.cuda.is_available():
         _report("NVRTC", lambda: "{}.{}".format(*native.nvrtc_version()))

@@ -1,34 +1,47 @@
-"""Loads the Rust library, which registers the operators as it loads."""
+"""Loads the Rust library that was built for this torch. It registers the operators as it loads."""
+
+import importlib
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
-from ._built_for import TORCH_VERSION
-
 _REMEDY = (
-    "Build it again from its source (a checkout, git URL or sdist), in this environment:\n"
+    "Build it from its source (a checkout, git URL or sdist), in this environment:\n"
     "    pip install --no-deps --no-cache-dir --force-reinstall <source>\n"
-    "With another installer, such as uv, turn off build isolation."
+    "uv needs --no-build-isolation too."
 )
 
 
-def _release(version: str) -> list[str]:
-    return version.split(".")[:2]
+def _release(version: str) -> str:
+    return ".".join(version.split(".")[:2])
 
+
+def _libraries() -> dict[str, str]:
+    """Each release's module. The wheel has several, and a build from source one."""
+    folders = sorted(path.parent.name for path in Path(__file__).parent.glob("_torch_*/*.so"))
+    if folders:
+        return {".".join(name.split("_")[2:]): f".{name}._native" for name in folders}
+    return {_release(importlib.import_module("._built_for", __package__).TORCH_VERSION): "._native"}
+
+
+LIBRARIES = _libraries()
+_built_for = f"spatial_hash was built for torch {', '.join(LIBRARIES)}"
 
 # libtorch's C++ ABI changes with each minor release, and a mismatch may crash rather than fail.
-if _release(torch.__version__) != _release(TORCH_VERSION):
-    raise ImportError(
-        f"spatial_hash was built for torch {TORCH_VERSION}, but this is torch "
-        f"{torch.__version__}. {_REMEDY}"
-    )
+if _release(torch.__version__) not in LIBRARIES:
+    raise ImportError(f"{_built_for}, but this is torch {torch.__version__}. {_REMEDY}")
 
-try:
+if TYPE_CHECKING:
     from . import _native as native
-except ImportError as error:
-    # Two builds of one release can differ too, as a nightly does from the next.
-    raise ImportError(
-        f"spatial_hash was built for torch {TORCH_VERSION}, and its library does not load beside "
-        f"this torch {torch.__version__}. {_REMEDY}"
-    ) from error
+else:
+    try:
+        native = importlib.import_module(LIBRARIES[_release(torch.__version__)], __package__)
+    except ImportError as error:
+        # Two builds of one release can differ too, as a nightly does from the next.
+        raise ImportError(
+            f"{_built_for}, and its library does not load beside this torch {torch.__version__}. "
+            f"{_REMEDY}"
+        ) from error
 
-__all__ = ["TORCH_VERSION", "native"]
+__all__ = ["LIBRARIES", "native"]
