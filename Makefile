@@ -6,15 +6,16 @@ BIN := $(abspath $(VENV))/bin
 # The build writes this last. The library's own name depends on the Python that builds it.
 BUILT := python/spatial_hash/_built_for.py
 SOURCES := Cargo.toml Cargo.lock build.rs setup.py \
-	$(shell find src kernels torch_ops build_support -type f -not -name "*.pyc")
+	$(shell find src kernels torch_ops -type f) $(wildcard build_support/*.*)
 
 WITH_TORCH := $(BIN)/python $(abspath build_support/with_torch.py)
 # Torch's idle threads would otherwise spin on the other process's core.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2
 
-.PHONY: test test-torch test-installed fuzz demo bench build cpp-example lint format
+.PHONY: test test-torch test-installed fuzz demo bench build cpp-example lint format docs
+.PHONY: wheel check-wheel test-wheel
 
-test: lint cpp-example
+test: lint docs cpp-example
 	$(WITH_TORCH) cargo test --release
 	$(PYTEST) $(ARGS)
 
@@ -29,6 +30,12 @@ test-installed: export SPATIAL_HASH_CPP_BUILD = $(abspath $(VENV))/cpp
 test-installed: cpp-example
 	$(BIN)/python -m pip install --no-build-isolation --no-deps --force-reinstall .
 	$(PYTEST) -o pythonpath=tests $(ARGS)
+
+wheel check-wheel test-wheel:
+	$(MAKE) -f build_support/wheel/wheel.mk $@
+
+docs: build
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/site
 
 # Needs cargo-fuzz and a nightly Rust.
 SECONDS ?= 180

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+import spatial_hash
 from support import ROOT, run_python
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -44,3 +45,14 @@ def test_links_lead_to_headings(name):
         text = (page.parent / (target or name)).read_text().lower()
         headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_the_reference_has_each_public_name():
+    listed = re.findall(r"auto(?:class|function):: (\w+)", PAGES["reference.md"].read_text())
+    assert sorted([*listed, "compat"]) == sorted(spatial_hash.__all__)
+
+
+def test_the_version_is_the_same_everywhere():
+    version = spatial_hash.__version__
+    assert f'version = "{version}"' in (ROOT / "pyproject.toml").read_text()
+    assert re.findall(r"## (.*)", PAGES["changelog.md"].read_text())[0] == version

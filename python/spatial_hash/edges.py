@@ -16,9 +16,9 @@ def edge_index(
     Row 0 is the neighbour and row 1 the query, as PyTorch Geometric expects.
 
     Args:
-        neighbors: the result of :func:`radius_search`, :func:`radius_knn`, :func:`neighbor_list`,
-            a grid's search or an Open3D drop-in. A neighbour list gives ``[j, i]``. On CUDA the
-            call waits for the device, once, unless the result has row splits.
+        neighbors: the result of any search, of :func:`neighbor_list` or :func:`neighbor_matrix`,
+            or of an Open3D drop-in. A neighbour list gives ``[j, i]``. On CUDA the call waits for
+            the device, once, unless the result has row splits.
     """
     # TorchScript tells the members of a union apart only by their types.
     if torch.jit.is_scripting():

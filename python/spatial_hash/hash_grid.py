@@ -31,7 +31,7 @@ class HashGrid(StoredPoints):
             ``point_ids``, ``point_cells``, ``cell_starts`` and ``cell_ends`` exactly as Warp does.
             Searches give the same results for any ``dims``, and need none.
 
-    State dicts, pickles and TorchScript files hold the points, their batch and the cell width.
+    State dicts, pickles and TorchScript files hold ``points``, ``cell_width`` and any ``batch``.
     Loading sorts them again, so a file depends on no layout.
     """
 
@@ -134,22 +134,22 @@ class HashGrid(StoredPoints):
 
     @property
     def point_ids(self) -> Tensor:
-        """Int32 ``[N]``: the points' indices, by bucket, then by batch item, then ascending."""
+        """The points' int32 indices, by bucket, then by batch item, then ascending."""
         return self._warp_arrays()[0]
 
     @property
     def point_cells(self) -> Tensor:
-        """Int32 ``[N]``: the bucket of ``point_ids[k]``."""
+        """The int32 bucket of each of ``point_ids``."""
         return self._warp_arrays()[1]
 
     @property
     def cell_starts(self) -> Tensor:
-        """Int32: bucket ``b`` owns ``point_ids[cell_starts[b]:cell_ends[b]]``; 0 if it is empty."""
+        """Bucket ``b`` owns ``point_ids[cell_starts[b]:cell_ends[b]]``. Int32, and 0 if empty."""
         return self._warp_arrays()[2]
 
     @property
     def cell_ends(self) -> Tensor:
-        """Int32: see ``cell_starts``."""
+        """See ``cell_starts``."""
         return self._warp_arrays()[3]
 
     @atomic

@@ -12,8 +12,7 @@ from ._arguments import checked_arguments
 def gather(values: Tensor, index: Tensor, fill: int | float = 0) -> Tensor:
     """``values[index]``, with ``fill`` wherever ``index`` is -1.
 
-    Use it on what ``radius_knn`` and a map's ``find`` return: plain indexing reads -1 as the last
-    row, silently. It is differentiable in ``values``, and padding sends no gradient.
+    Use it on what ``radius_knn`` and a map's ``find`` return. It is differentiable in ``values``.
 
     Args:
         values: ``[N, ...]``, of any dtype.
@@ -62,17 +61,17 @@ def scatter(values: Tensor, index: Tensor, size: int, reduce: str = "sum") -> Te
     """Reduces ``values`` into ``size`` rows: the counterpart of :func:`gather`.
 
     The result is the same, bit for bit, on every run and device. It is differentiable in
-    ``values``, to any order; of equal extremes, the first gets the gradient.
+    ``values``; of equal extremes, the first gets the gradient.
 
     Args:
         values: ``[*index.shape, ...]``, of any real dtype.
         index: int32 or int64, each element a row of the result, or -1 to skip its value.
         size: the number of rows. One that gets nothing is 0.
-        reduce: ``"sum"``, ``"mean"``, ``"max"`` or ``"min"``. A NaN wins.
+        reduce: ``"sum"``, ``"mean"``, ``"max"`` or ``"min"``. A NaN wins, in its channel.
 
     Returns:
-        ``[size, ...]``, in the dtype of ``values``, except that integers have a float32 mean and an
-        int64 sum.
+        ``[size, ...]``, in the dtype of ``values``, except that integers and bools have a float32
+        mean and an int64 sum.
     """
     if reduce not in ["sum", "mean", "max", "min"]:
         raise ValueError(f'reduce must be "sum", "mean", "max" or "min", got "{reduce}"')
@@ -111,10 +110,10 @@ def gather_sum(
 
     It is ``(weights[..., None] * gather(values, index)).sum(1)``, but neither this pass nor the
     backward one holds a row of ``values`` for each pair. It is differentiable in ``values`` and
-    ``weights``, to any order.
+    ``weights``.
 
     Args:
-        values: ``[N, ...]``, floats. Half types are summed in float32.
+        values: ``[N, ...]``, floats. Sums are in their dtype, or in float32 for half types.
         index: int32 or int64 ``[Q, K]``, or ``[E]`` with ``row_splits``. -1 is skipped, whatever
             its weight.
         weights: with the shape of ``index`` and the dtype of ``values``. By default all are 1.

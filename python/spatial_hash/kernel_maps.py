@@ -18,7 +18,8 @@ class KernelMap(NamedTuple):
         coords: int32 ``[W, D]``, in order of first appearance, by input and then tap.
         batch: int32 ``[W]``, each output's batch item. Empty without ``batch``.
         inputs: int32 ``[P]``, each pair's input row.
-        outputs: int32 ``[P]``, each pair's output row. They ascend within a tap.
+        outputs: int32 ``[P]``, each pair's output row. Within a tap they ascend, and neither
+            they nor ``inputs`` repeat.
         offset_splits: int64 ``[T + 1]``, on the CPU. Tap ``t``, in the order of
             ``Conv3d.weight.flatten(2)``, has the pairs ``offset_splits[t]:offset_splits[t + 1]``.
     """
@@ -43,8 +44,8 @@ def kernel_map(
     """Lists, for each tap of a convolution over voxels, which input each output reads.
 
     Output ``o`` reads input ``o * stride - padding + tap * dilation``, and exists if any such input
-    does. The grid is unbounded. A transposed convolution swaps ``inputs`` and ``outputs``. The
-    result is the same on every run and device, and on CUDA the call waits for the device, once.
+    does. The grid is unbounded, so an output may be negative. The result is the same on every run
+    and device, and on CUDA the call waits for the device, once.
 
     Args:
         coords: integers ``[V, D]`` within int32, with D of 1 to 3. Repeats within a batch item

@@ -61,8 +61,9 @@ def neighbor_list(
 ) -> NeighborList:
     """Lists every pair of atoms, and of their periodic images, strictly closer than ``cutoff``.
 
-    Distances are compared in float64. An atom pairs with its own images, but not with itself.
-    ``vectors`` is differentiable, to any order, in ``positions``, ``queries`` and ``cell``.
+    Vectors are computed and compared in float64, so both devices give the same pairs, and a full
+    list holds each pair's mirror. An atom pairs with its own images, but not with itself.
+    ``vectors`` is differentiable in ``positions``, ``queries`` and ``cell``.
 
     Args:
         positions: ``[N, D]`` with D of 1 to 3, inside the cell or not. Half types are returned as
@@ -75,14 +76,14 @@ def neighbor_list(
         batch: an integer for each atom, in any order. Pairs share it, and it selects the cell.
         half: keeps one of each pair and its mirror: ``i < j``, and for ``i == j`` the
             lexicographically positive shift.
-        max_pairs: pads or cuts the list to this length. The call then never waits for the device,
-            and can be captured in a CUDA graph. Check ``0 <= count <= max_pairs``: since a GPU
-            cannot raise without waiting, a bad cell or position gives no pairs and a count of -1.
+        max_pairs: pads or cuts the list to this length, so that the call never waits for the
+            device. Otherwise it waits once. Check ``0 <= count <= max_pairs``.
         queries: ``[Q, D]``, like ``positions``. ``i`` then indexes them, and a query on an atom
             pairs with it. They cannot be used with ``half`` or ``types``.
         query_batch: as ``batch``, for ``queries``. With ``queries``, give both or neither.
         sort: ``"i"`` orders by ``i``; ``"index"`` by ``i``, ``j`` and shift; ``"distance"`` by
-            ``i``, length, ``j`` and shift. With ``None`` the order is arbitrary, and fastest.
+            ``i``, length, ``j`` and shift. With ``None`` the order is fastest, and arbitrary:
+            the devices may differ.
         types: an integer from 0 to T - 1 for each atom.
         type_cutoffs: symmetric floats ``[T, T]``, given with ``types``. A pair must also be
             strictly closer than the entry of its two types.
@@ -113,7 +114,7 @@ def neighbor_matrix(
 
     The shapes are fixed, so the call never waits, and can be captured in a CUDA graph. Since a GPU
     cannot raise without waiting, a bad cell or position there gives padding and counts of -1.
-    ``vectors`` is differentiable, to any order, in ``positions``, ``queries`` and ``cell``.
+    ``vectors`` is differentiable in ``positions``, ``queries`` and ``cell``.
 
     Args:
         k: from 1 to 65,536.

@@ -24,8 +24,8 @@ class PointTree(StoredPoints):
     >>> tree.knn(8, queries=torch.rand(5, 3)).index.shape
     torch.Size([5, 8])
 
-    State dicts, pickles and TorchScript files hold the points and their batch. Loading sorts them
-    again, so a file depends on no layout.
+    State dicts, pickles and TorchScript files hold ``points``, ``has_tree`` and any ``batch``.
+    Loading sorts them again, so a file depends on no layout.
     """
 
     _SETTING = "has_tree"

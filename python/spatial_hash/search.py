@@ -124,12 +124,11 @@ def radius_knn(
     padded ``index`` with :func:`gather`. The distances are differentiable in ``points`` and
     ``queries``, with gradient 0 at distance 0 and at padding.
 
-    A crowded ball costs about what its first ``k`` points do.
-
     Args:
         radius: as in :func:`radius_search`, but the number may be infinite.
         k: from 1 to 65,536.
-        keep: ``"nearest"`` keeps and orders by distance, and then index; ``"first"`` by index.
+        keep: ``"nearest"`` keeps and orders by distance (for ``"L2"``, its square), and then index;
+            ``"first"`` by index.
 
     The other arguments are those of :func:`radius_search`.
 
@@ -173,7 +172,8 @@ def knn(
 
     Returns:
         ``(index, counts, distances, truncated)``. ``index`` and ``distances`` are ``[Q, k]``,
-        padded with -1 and infinity where an item has fewer than ``k`` points.
+        padded with -1 and infinity where the query is not finite, or its item has fewer than ``k``
+        points.
     """
     index, counts, distances, truncated = torch.ops.spatial_hash._knn(
         points, k, queries, batch, query_batch, metric, exclude_self, squared, index_dtype

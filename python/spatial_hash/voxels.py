@@ -65,8 +65,9 @@ def voxelize(
         reduce: ``"mean"``, ``"sum"``, ``"max"``, ``"min"`` or ``"first"``. All are differentiable
             in ``features``; of equal extremes, the first point gets the gradient. The dtype is
             kept, except that integers have a float32 mean and an int64 sum.
-        bounds: ``(low, high)``, each D numbers. Points outside ``low <= p < high`` are in no voxel,
-            and ``coords`` count from ``low`` and stay below ``ceil((high - low) / voxel_size)``.
+        bounds: ``(low, high)``, each D finite numbers, whole for integer points. Points outside
+            ``low <= p < high`` are in no voxel, and ``coords`` is
+            ``floor((p - low) / voxel_size)``, both in the points' dtype.
         max_voxels: fixes V, so that nothing waits. Points of later voxels, or of one beyond int32,
             are in none. Spare rows are zeros: ``counts[-1] > 0`` means that some may be dropped.
     """

@@ -43,12 +43,9 @@ class HashEmbedding(Replicated, torch.nn.Embedding):
     >>> features(torch.tensor([[1, 2, 3], [4, 5, 6]], dtype=torch.int32)).shape
     torch.Size([2, 8])
 
-    A new key's vector starts at zero, or at random, with fresh optimizer state. When the embedding
-    grows, `weight` stays the same parameter, and its gradient and optimizer state grow with it.
-    `find`, `size`, `reserve`, `key_tensor` and the other methods are those of `HashMap`.
-
-    Under `DistributedDataParallel` the capacity is fixed, and calls that insert or erase are
-    collective, so that replicas agree on rows.
+    `find`, `find_neighbors`, `size`, `capacity`, `reserve`, `clear`, `key_tensor`,
+    `active_buf_indices`, `active_mask` and the diagnostics are those of :class:`HashMap`, so they
+    take keys as `[N, key_dim]`.
 
     Args:
         embedding_dim: the length of each vector.
@@ -56,14 +53,17 @@ class HashEmbedding(Replicated, torch.nn.Embedding):
         key_dtype: int16, int32 or int64.
         capacity: the number of rows to start with.
         grow: whether to grow when new keys do not fit. Otherwise they are refused and give zeros.
-        sparse: whether the gradient of `weight` is sparse, as in `torch.nn.Embedding`.
+        sparse: whether the gradient of `weight` is sparse, for `SparseAdam`, `Adagrad` or `SGD`. A
+            lookup that may miss then waits for the device.
         device: the CPU or a CUDA device. `None` is torch's default device.
         backend: `"flat"` or `"slab"`.
         init_std: the deviation of a new key's vector, which is normal. A missing key gives zeros.
-        seed: a new vector depends on this and its key alone, so ranks and devices agree.
+        seed: a new vector depends on this and its key alone, so ranks agree, and devices within
+            rounding. A state dict holds neither this nor `init_std`.
 
     Attributes:
         weight: the `[capacity, embedding_dim]` parameter. `find` gives each key's row of it.
+            Unlike a map's values, it follows casts of the model.
     """
 
     __constants__ = [*Container.__constants__, "embedding_dim", "key_dim", "sparse"]  # noqa: RUF012

@@ -56,8 +56,7 @@ class Storable(Container):
     def erase(self, keys: Tensor, mask: Tensor | None = None) -> Tensor:
         """Removes keys and frees their rows. True at the first occurrence of each key removed.
 
-        Keys where the bool `[N]` `mask` is false are left out. So the rows that a test picks go
-        with `erase(key_tensor(), active_mask() & test)`, which never waits.
+        Keys where the bool `[N]` `mask` is false are left out. Later inserts reuse the rows.
         """
         return self._remove_keys(self._flat("keys", keys), mask)
 
@@ -65,7 +64,8 @@ class Storable(Container):
     def save(self, path: Path) -> None:
         """Writes the keys and values, but not their rows, as Open3D's `.npz`.
 
-        That suffix is added if it is missing. An existing file is replaced only by a whole one.
+        That suffix is added if it is missing. An existing file is replaced only by a whole one,
+        which keeps its mode.
         """
         with self._lock:
             rows = self.active_buf_indices()
@@ -96,7 +96,7 @@ class HashSet(Storable):
     >>> indices, inserted = voxels.insert(torch.tensor([[1, 2, 3]], dtype=torch.int32))
 
     Args:
-        capacity: the number of rows to start with, at most 10**9.
+        capacity: the number of rows to start with.
         key_dtype: int16, int32 or int64.
         key_shape: an int or a tuple, of 1 to 6 elements in all. Keys are `[N, *key_shape]`.
         device, backend, grow: as for `HashMap`.
@@ -140,7 +140,7 @@ class HashMap(Storable):
     """A map from integer-vector keys to tensors, which moves and is saved with its model.
 
     Each key has a row of the value buffers, and keeps it until erased. Rows are the same on every
-    run and device: without erases, the k-th distinct key has row k.
+    run, device and backend: without erases, the k-th distinct key has row k.
 
     >>> colours = HashMap(1024, torch.int32, 3, torch.uint8, 4)
     >>> keys = torch.tensor([[1, 2, 3]], dtype=torch.int32)
@@ -149,17 +149,15 @@ class HashMap(Storable):
     tensor([[1, 1, 1, 1]], dtype=torch.uint8)
 
     Args:
-        capacity: the number of rows to start with, at most 10**9.
-        key_dtype: int16, int32 or int64. Every value is a valid key.
+        capacity: the number of rows to start with.
+        key_dtype: int16, int32 or int64. Every value is a valid key, and narrower keys are widened.
         key_shape: an int or a tuple, of 1 to 6 elements in all. Keys are `[N, *key_shape]`, and
             `[N]` serves where the shape is `(1,)`.
         value_dtypes: one dtype, or a list of them. Values are then one tensor, or a list.
         value_shapes: one shape, or a list to match. Values are `[N, *shape]`, or `[N]` for `(1,)`.
         device: the CPU or a CUDA device. `None` is torch's default device.
         backend: `"flat"` or `"slab"`. They give the same results.
-        grow: whether to grow when new keys do not fit. An insert then waits for the device if its
-            batch might not fit. Otherwise such a batch is refused, nothing waits or reallocates,
-            and calls can be captured in a CUDA graph or compiled whole.
+        grow: whether to grow when new keys do not fit. Otherwise their batch is refused.
     """
 
     __constants__ = [*Container.__constants__, "_one_value"]  # noqa: RUF012
@@ -200,7 +198,7 @@ class HashMap(Storable):
             values: `[N, *shape]` in the buffer's dtype, or a list with one for each buffer.
             mask: bool `[N]`. A key where it is false is left out, and gets -1 and false.
 
-        Returns:
+        Results:
             indices: int32 `[N]`, the row of every key, new or not. With `grow=False`, a batch
                 whose new keys do not all fit changes nothing, and those keys get -1.
             inserted: bool `[N]`, true at the first occurrence of each key that was added.
@@ -244,8 +242,8 @@ class HashMap(Storable):
     ) -> tuple[Tensor, Tensor]:
         """As `insert`, but each key's values are reduced, with any that it has stored.
 
-        It reduces as `scatter` does, into the buffer's dtype, so the result is the same on every
-        run and device. Its cost follows the batch, and not the capacity.
+        It reduces as `scatter` does, so the result is the same on every run and device, and then
+        casts to the buffer's dtype, in which an integer sum wraps. Every buffer must be real.
 
         Args:
             keys, values, mask: as for `insert`. A refused batch changes no value.

@@ -56,10 +56,7 @@ class ShardedHashMap(torch.nn.Module):
 
     `insert`, `assign`, `accumulate`, `find`, `lookup`, `erase` and `size` are collective: every
     rank makes the same call, with its own batch, which may be empty, and gets answers in its own
-    order. The effect is that of one map given the batches joined in rank order. Bad input on one
-    rank raises on all, and changes nothing.
-
-    `torch.distributed.checkpoint` saves the map, and loads it onto any number of ranks.
+    order. The effect is that of one map given the batches joined in rank order.
 
     Args:
         capacity: the rows that each rank starts with. Shards grow.
@@ -120,11 +117,7 @@ class ShardedHashMap(torch.nn.Module):
         return indices, indices >= 0
 
     def lookup(self, keys: Tensor, default: int | float = 0) -> Values:
-        """The values of the keys, with `default` for a missing key.
-
-        After `value_tensor(i).requires_grad_()` on every rank, all ranks' gradients are summed
-        into the owner's buffer. Every rank must then run the backward pass through its result.
-        """
+        """The values of the keys, with `default` for a missing key."""
         shard, default = self.shard, plain_number(default)
         trained = [torch.is_grad_enabled() and b.requires_grad for b in shard.value_tensors()]
         delivery = self._deliver(

@@ -30,8 +30,7 @@ class NeighborReduce(torch.nn.Module):
     """Reduces a function of each pair over every query's neighbours, and stores no pair.
 
     The function is called as ``function(offset, *query_values[q], *values[j], *params)``, where
-    ``offset`` is neighbour minus query. It is traced once for each set of shapes and dtypes, so
-    what changes or is learned goes in ``params``. The result has two derivatives.
+    ``offset`` is neighbour minus query.
 
     >>> def poly6(offset, mass, h):
     ...     return mass * (h * h - offset.square().sum()) ** 3
@@ -41,9 +40,8 @@ class NeighborReduce(torch.nn.Module):
 
     Args:
         function: in torch's operators. It returns a tensor, or a tuple of them.
-        reduce: ``"sum"``, ``"mean"``, ``"max"`` or ``"min"``, as in :func:`scatter`.
-
-    Call the module once before scripting it. The script serves the shapes and dtypes seen so far.
+        reduce: ``"sum"``, ``"mean"``, ``"max"`` or ``"min"``, as in :func:`scatter`. Sums are
+            kept in the points' dtype.
     """
 
     _gives_list: Final[bool]
@@ -83,10 +81,12 @@ class NeighborReduce(torch.nn.Module):
 
         Args:
             radius: a number or, with no ``cell``, a tensor ``[Q]``. It gets no gradient.
-            values: tensors ``[N, ...]``. Floats have the dtype of ``points``.
+            values: tensors ``[N, ...]``. Floats have the dtype of ``points``, and half types are
+                computed and returned as float32.
             query_values: tensors ``[Q, ...]``.
-            params: tensors that every pair gets whole. Integers may index them.
-            cell: a periodic box, as in :func:`radius_count`. On CUDA a bad one gives NaN.
+            params: tensors that every pair gets whole.
+            cell: a periodic box, as in :func:`radius_count`. On CUDA a bad one gives NaN, or -1 in
+                integers.
 
         The other arguments are those of :func:`radius_search`.
         """
