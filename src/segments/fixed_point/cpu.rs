@@ -53,7 +53,8 @@ pub fn sum(
     counts: Option<&mut [u32]>,
     stored: Option<&Stored>,
 ) -> Result<()> {
-    let by_channels: [fn(_, _, _, _, _) -> _; MAX_CHANNELS] = [
+    type Sum = fn(&[f32], &Index, &mut [f32], Option<&mut [u32]>, Option<&Stored>) -> Result<()>;
+    let by_channels: [Sum; MAX_CHANNELS] = [
         sum_shares::<1>,
         sum_shares::<2>,
         sum_shares::<3>,
