@@ -168,7 +168,7 @@ fn first_within(call: &Call) -> Result<Vec<Tensor>> {
 fn lowest(search: Search<impl Space>, most: usize) -> Result<Tensor> {
     let cells = Cells::build(search.points, search.ball.reach)?;
     let limit = PairLimit::new(MAX_PAIRS, BYTES_PER_PAIR, search.points.device);
-    let budget = search.budget_of(32 * most + 256, false);
+    let budget = search.budget(capped::cost_of_lowest(most), false);
     let cap = Cap { most, budget, count_open: &|counts| search.descend(counts) };
     let Lowest { splits, mut index, is_filled } = search.walk(&cells)?.lowest(cap, limit)?;
     if is_filled {

@@ -21,13 +21,11 @@ use self::graph::{CELLS, FIELDS, POINTS, QUERIES, RESULT, WINNERS};
 pub use self::ops::{Op, Type};
 use self::plan::{Pass, Prepared, Reduce, Task};
 use self::tables::Tables;
-use crate::cells::Cells;
-use crate::cuda::Gate;
 use crate::periodic::{self, Periodic};
 use crate::search::capped::Search;
 use crate::search::request::Request;
+use crate::search::whole::with_source;
 use crate::torch::{Call, Operator};
-use crate::tree::Tree;
 use crate::walk::{Ball, Open, Radii, Source, Space, Walk};
 
 /// `query_cells` is never read. It stands for each query's box, and gets the gradient.
@@ -103,10 +101,6 @@ fn run(call: &Call, wanted: [Option<[bool; FIELDS]>; 2]) -> Result<Tables> {
         "points must have {dims} axes for this program, got {}",
         points.dims
     );
-    ensure!(
-        !(task.is_periodic && task.has_radii),
-        "radius must be a number with a cell, got one for each query"
-    );
     let is_wanted = |field: usize| wanted.iter().flatten().any(|fields| fields[field]);
     ensure!(
         (task.has_queries || !is_wanted(QUERIES)) && (task.is_periodic || !is_wanted(CELLS)),
@@ -131,15 +125,8 @@ fn run(call: &Call, wanted: [Option<[bool; FIELDS]>; 2]) -> Result<Tables> {
         if task.is_periodic {
             let space = Periodic::new(call, periodic::OF_POINTS, search.points, search.queries)?;
             space.walk(search.exclude, |walk| walk_with(walk, pass, &mut tables))?;
-        } else if task.has_radii {
-            let tree = Tree::build(search.points, search.radii.of_points, Gate::OPEN)?;
-            walk_with(&search.walk(&tree)?, pass, &mut tables)?;
         } else {
-            walk_with(
-                &search.walk(&Cells::build(search.points, search.ball.reach)?)?,
-                pass,
-                &mut tables,
-            )?;
+            with_source!(search.table()?, |it| walk_with(&search.walk(it)?, pass, &mut tables))?;
         }
     }
     Ok(tables)
@@ -181,6 +168,7 @@ pub fn compile(
     is_periodic: bool,
     architecture: u32,
 ) -> Result<Vec<Vec<u8>>> {
+    use crate::cells::Cells;
     use crate::walk::cuda::program as of_walk;
     let fields = std::array::from_fn(|field| field != QUERIES && (field != CELLS || is_periodic));
     let task = Task {

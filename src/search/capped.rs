@@ -12,7 +12,7 @@ use crate::cells::Cells;
 use crate::cuda::Program;
 use crate::points::Cloud;
 use crate::tree::{Tree, descend};
-use crate::walk::{Ball, Exclude, Keeping, MANY_QUERIES, Order, Radii, Source, Space, Walk};
+use crate::walk::{Ball, Exclude, Keeping, MIN_SORTED_QUERIES, Order, Radii, Source, Space, Walk};
 
 /// Building a tree costs as much as testing this many candidates for each point.
 const TREE_COST: usize = 16;
@@ -22,7 +22,12 @@ const MAX_BUDGET: usize = 1 << 15;
 const FEW_PAIRS: usize = 1 << 27;
 
 /// Where the scan may have left no row, fewer queries are not worth the host's time to queue a sort.
-const MANY_UNSEEN_QUERIES: usize = 1 << 17;
+const MIN_SORTED_UNSEEN_QUERIES: usize = 1 << 17;
+
+/// What the tree takes for a query's `k` lowest indices, in candidates. No box is too far to enter.
+pub fn cost_of_lowest(k: usize) -> usize {
+    32 * k + 256
+}
 
 /// All of a search but its source.
 pub struct Search<'a, P> {
@@ -65,27 +70,25 @@ impl<P: Space> Search<'_, P> {
         in_order::scan(&self.walk(&source)?, keeping)
     }
 
-    /// The remaining turns. `cells` suit the ball, and are built here if they are not given.
-    pub fn finish(&self, keeping: &mut Keeping, cells: Option<Cells>) -> Result<()> {
-        if keeping.is_done() {
-            return Ok(());
+    /// The remaining turns. `cells` suit the ball. Without them, the points must be converted.
+    pub fn finish<'b>(&'b self, keeping: &mut Keeping, cells: Option<Cells<'b>>) -> Result<()> {
+        if !keeping.is_done() && self.suits_cells() {
+            let built = || Cells::build(self.points, self.ball.reach);
+            self.keep_in(cells.map_or_else(built, Ok)?, keeping)?;
         }
-        if let Some(cells) = &cells {
-            self.walk(cells)?.keep(keeping, self.budget(keeping, cells.is_untrusted()))?;
-        }
-        let had_cells = cells.is_some();
-        drop(cells);
-        if keeping.is_done() {
-            return Ok(());
-        }
-        let points = self.points.converted()?;
-        if !had_cells && self.suits_cells() {
-            let cells = Cells::build(&points, self.ball.reach)?;
-            let many = if keeping.may_be_done() { MANY_UNSEEN_QUERIES } else { MANY_QUERIES };
-            Walk::sorting_from(many, (&cells, self.space), self.queries, self.ball, self.exclude)?
-                .keep(keeping, self.budget(keeping, false))?;
-        }
-        Search { points: &points, ..*self }.descend(keeping)
+        self.descend(keeping)
+    }
+
+    /// The second turn.
+    fn keep_in(&self, cells: Cells, keeping: &mut Keeping) -> Result<()> {
+        let many =
+            if keeping.may_be_done() { MIN_SORTED_UNSEEN_QUERIES } else { MIN_SORTED_QUERIES };
+        let of_query = match keeping.order {
+            Order::Distance => (8 * keeping.k + 192).min(2048),
+            Order::Index => cost_of_lowest(keeping.k).min(4096),
+        };
+        Walk::sorting_from(many, (&cells, self.space), self.queries, self.ball, self.exclude)?
+            .keep(keeping, self.budget(of_query, cells.is_untrusted()))
     }
 
     /// The last turn.
@@ -93,21 +96,13 @@ impl<P: Space> Search<'_, P> {
         if keeping.is_done() {
             return Ok(());
         }
-        descend::descend(&self.walk(&Tree::build(self.points, None, keeping.gate())?)?, keeping)
-    }
-
-    fn budget(&self, keeping: &Keeping, are_stored: bool) -> Option<usize> {
-        // By index, no box is ruled out for being far.
-        let of_query = match keeping.order {
-            Order::Distance => (8 * keeping.k + 192).min(2048),
-            Order::Index => (32 * keeping.k + 256).min(4096),
-        };
-        self.budget_of(of_query, are_stored)
+        let points = self.points.converted()?;
+        descend::descend(&self.walk(&Tree::build(&points, None, keeping.gate())?)?, keeping)
     }
 
     /// The most candidates for which cells beat the tree, or `None` if they always do. `of_query` is
     /// what the tree would take for a query, in candidates.
-    pub fn budget_of(&self, of_query: usize, are_stored: bool) -> Option<usize> {
+    pub fn budget(&self, of_query: usize, are_stored: bool) -> Option<usize> {
         let (points, queries) = (self.points.count, self.query_count().max(1));
         let budget = of_query.max((TREE_COST * points / queries).min(MAX_BUDGET));
         // A few queries in a large grid must not pay even for a tree that is not built.

@@ -5,12 +5,14 @@
 pub mod capped;
 mod in_order;
 pub mod request;
+pub mod whole;
 
 use anyhow::{Result, bail, ensure};
 use tch::{Kind, Tensor};
 
 use self::capped::Search;
 use self::request::{Request, outline};
+use self::whole::{Table, with_source};
 use crate::cells::Cells;
 use crate::compat::warp_grid;
 use crate::cuda::Gate;
@@ -139,17 +141,11 @@ fn radius_search(call: &Call) -> Result<Vec<Tensor>> {
     let (index_kind, request) = (index_kind(call)?, Request::within_radius(call)?);
     let report = request.ball.metric.report(call.get("squared")?);
     let distances = call.get::<bool>("return_distances")?.then_some(report);
-    let (search, listing) = (request.search(), Listing { index_kind, distances, order });
-    let points = request.points_for(call, "cells")?;
-    let (splits, lists) = if let Some(cells) = request.stored_cells(call, &points)? {
-        search.walk(&cells)?.lists(listing)?
-    } else if search.radii.vary() {
-        search
-            .walk(&Tree::build(&points.converted()?, search.radii.of_points, Gate::OPEN)?)?
-            .lists(listing)?
-    } else {
-        search.walk(&Cells::build(&points.converted()?, search.ball.reach)?)?.lists(listing)?
-    };
+    let listing = Listing { index_kind, distances, order };
+    let (splits, lists) = request.with_stored_cells(call, |search, cells| {
+        let table = cells.map_or_else(|| search.table(), |cells| Ok(Table::Cells(cells)))?;
+        with_source!(table, |source| search.walk(source)?.lists(listing))
+    })?;
     Ok(vec![lists.index, splits, lists.distances])
 }
 
@@ -173,9 +169,7 @@ fn radius_knn(call: &Call) -> Result<Vec<Tensor>> {
     }
     if !keeping.is_done() {
         request.number_clouds(clouds)?;
-        let points = request.points_for(call, "cells")?;
-        let search = Search { points: &points, ..request.search() };
-        search.finish(&mut keeping, request.stored_cells(call, &points)?)?;
+        request.with_stored_cells(call, |search, cells| search.finish(&mut keeping, cells))?;
     }
     Ok(keeping.rows.into_results())
 }
@@ -194,17 +188,12 @@ fn knn(call: &Call) -> Result<Vec<Tensor>> {
 
 fn radius_count(call: &Call) -> Result<Vec<Tensor>> {
     let request = Request::within_radius(call)?;
-    let (points, search) = (request.points.converted()?, request.search());
-    let Search { queries, ball, exclude, radii, .. } = search;
+    let points = request.points.converted()?;
+    let search = Search { points: &points, ..request.search() };
     if call.get::<Option<&Tensor>>("cell")?.is_none() {
-        let (lengths, _) = if radii.vary() {
-            search.walk(&Tree::build(&points, None, Gate::OPEN)?)?.lengths()?
-        } else {
-            search.walk(&Cells::build(&points, ball.reach)?)?.lengths()?
-        };
-        return Ok(vec![lengths]);
+        return Ok(vec![with_source!(search.table()?, |it| search.walk(it)?.lengths()?.0)]);
     }
-    ensure!(!radii.vary(), "radius must be a number with a cell, got one for each query");
+    let Search { queries, ball, exclude, .. } = search;
     ensure!(
         ball.metric == Metric::L2,
         "metric must be \"L2\" with a cell, got {:?}",

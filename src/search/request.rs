@@ -49,7 +49,12 @@ impl Request {
             ),
             (Some(_), _) => {}
         }
-        Self::new(call, radius, metric, inclusive)
+        let request = Self::new(call, radius, metric, inclusive)?;
+        ensure!(
+            optional(call, "cell").is_none() || !request.search().radii.vary(),
+            "radius must be a number with a cell, got one for each query"
+        );
+        Ok(request)
     }
 
     /// For one that keeps a few neighbours, and so may have an infinite radius.
@@ -108,8 +113,21 @@ impl Request {
         }
     }
 
-    /// A grid's cells, if the call has some that suit its radius.
-    pub fn stored_cells<'a>(&self, call: &Call, points: &'a Cloud) -> Result<Option<Cells<'a>>> {
+    /// Gives `run` a grid's cells, if the call has some that suit its radius. Otherwise the search's
+    /// points are converted.
+    pub fn with_stored_cells<T>(
+        &self,
+        call: &Call,
+        run: impl for<'a> FnOnce(Search<'a, Open>, Option<Cells<'a>>) -> Result<T>,
+    ) -> Result<T> {
+        let points = self.points_for(call, "cells")?;
+        match self.stored_cells(call, &points)? {
+            None => run(Search { points: &points.converted()?, ..self.search() }, None),
+            cells => run(Search { points: &points, ..self.search() }, cells),
+        }
+    }
+
+    fn stored_cells<'a>(&self, call: &Call, points: &'a Cloud) -> Result<Option<Cells<'a>>> {
         let Some(stored) = call.get("cells")? else { return Ok(None) };
         let cell_width = call.get("cell_width")?;
         ensure_length("cell_width", cell_width)?;

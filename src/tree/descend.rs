@@ -37,7 +37,7 @@ sink!(Together, "descend_together" in "tree/together.cu", splits: false, samples
 ]);
 
 /// Fewer queries than this would leave a GPU idle if each had only a lane.
-const MANY_QUERIES: usize = 1 << 14;
+const MIN_QUERIES_FOR_PACKETS: usize = 1 << 14;
 /// With more points for each query, those of a warp share too few leaves.
 const MAX_POINTS_PER_QUERY: usize = 8;
 /// The places of all the rows of a packet on the CPU.
@@ -56,7 +56,7 @@ pub fn descend(walk: &Walk<Tree, impl Space>, keeping: &mut Keeping) -> Result<(
         return with_real!(points, descend_on_cpu(walk, keeping));
     }
     let places = if keeping.k == 2 { 4 } else { keeping.k.next_power_of_two() };
-    let are_close = queries >= MANY_QUERIES.max(points.count / MAX_POINTS_PER_QUERY);
+    let are_close = queries >= MIN_QUERIES_FOR_PACKETS.max(points.count / MAX_POINTS_PER_QUERY);
     let mut warps = MANY_WARPS;
     if are_close && places * points.kind.elt_size_in_bytes() <= MAX_ROW_BYTES {
         // By index, a query reads many leaves even alone.

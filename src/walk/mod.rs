@@ -35,7 +35,7 @@ const MAX_PAIRS: u64 = 1 << 36;
 const BYTES_PER_POINT: usize = 58;
 
 /// Enough to pay for a sort.
-pub const MANY_QUERIES: usize = 1 << 14;
+pub const MIN_SORTED_QUERIES: usize = 1 << 14;
 
 /// A table of points. `kernels/walk/visit.cuh` says what its file must define.
 pub trait Source {
@@ -204,7 +204,7 @@ impl<'a, S: Source, P: Space> Walk<'a, S, P> {
         ball: Ball,
         exclude: Exclude,
     ) -> Result<Self> {
-        Self::sorting_from(MANY_QUERIES, (source, space), queries, ball, exclude)
+        Self::sorting_from(MIN_SORTED_QUERIES, (source, space), queries, ball, exclude)
     }
 
     /// As `new`. The queries are sorted if there are at least `many`.
