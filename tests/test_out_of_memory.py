@@ -69,7 +69,6 @@ def map_operators():
 
             return when_it_fits(lambda: call(*tensors[:2], *arguments), check_unchanged)
 
-        # The first call also has no room for the stacks of its threads.
         change(ops.hashmap_insert, keys, values, keys)
         assert torch.equal(values, keys) and torch.equal(state[1], keys)
         assert change(ops.hashmap_erase, keys[COUNT // 2 :]).all()

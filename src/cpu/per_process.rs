@@ -1,27 +1,37 @@
 //! State that a forked child must not inherit.
 
 use std::marker::PhantomData;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 
-/// A number that a forked child does not share with its parent. Asking the system for the process's
-/// id would take a tenth of a small call's time.
-fn generation() -> u32 {
-    static FORKS: AtomicU32 = AtomicU32::new(0);
-    static IS_COUNTING: AtomicBool = AtomicBool::new(false);
+/// The forks between the loading of the library and this process. Asking the system for the process's
+/// id instead would take a tenth of a small call's time.
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// Call it once, as the library loads.
+pub fn count_forks() {
     extern "C" fn count() {
         FORKS.fetch_add(1, Ordering::Relaxed);
     }
-    // Threads that race here count each fork twice, which does no harm. A `Once` could hang a child.
-    if !IS_COUNTING.load(Ordering::Acquire) {
-        // SAFETY: the handler only changes an atomic, which a forked child may do.
-        unsafe { libc::pthread_atfork(None, None, Some(count)) };
-        IS_COUNTING.store(true, Ordering::Release);
-    }
-    FORKS.load(Ordering::Relaxed)
+    // SAFETY: the handler only changes an atomic, which a forked child may do.
+    unsafe { libc::pthread_atfork(None, None, Some(count)) };
+}
+
+/// Whether this process is a copy of another, made before or after the library was loaded.
+pub fn is_forked() -> bool {
+    static WAS_LOADED_IN_A_FORK: OnceLock<bool> = OnceLock::new();
+    // Linux's `PF_FORKNOEXEC`, in the seventh field after the process's name.
+    let read_flag = || {
+        let status = std::fs::read_to_string("/proc/self/stat").ok()?;
+        let flags = status.rsplit_once(')')?.1.split_whitespace().nth(6)?;
+        Some(flags.parse::<u64>().ok()? & 0x40 != 0)
+    };
+    FORKS.load(Ordering::Relaxed) > 0
+        || *WAS_LOADED_IN_A_FORK.get_or_init(|| read_flag().unwrap_or(true))
 }
 
 /// A static that starts afresh in a forked child, such as a DataLoader worker. The child has none
-/// of its parent's threads, so an inherited pool would hang, and so would a lock that one of them held.
+/// of its parent's threads, so a lock that one of them held would hang it.
 pub struct PerProcess<T> {
     current: AtomicPtr<(u32, T)>,
     shared: PhantomData<T>,
@@ -33,7 +43,7 @@ impl<T: Default + Sync + 'static> PerProcess<T> {
     }
 
     pub fn get(&self) -> &'static T {
-        let process = generation();
+        let process = FORKS.load(Ordering::Relaxed);
         loop {
             let seen = self.current.load(Ordering::Acquire);
             // SAFETY: the pointer is null or comes from `Box::into_raw` below, and is never freed.
@@ -42,7 +52,7 @@ impl<T: Default + Sync + 'static> PerProcess<T> {
             {
                 return value;
             }
-            // The parent's value leaks, since dropping it would signal threads that are gone.
+            // The parent's value leaks, since one of its threads may have been changing it.
             let fresh = Box::into_raw(Box::new((process, T::default())));
             let _ = self.current.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire);
         }

@@ -1,40 +1,33 @@
-//! The rayon pool, sized by `torch.get_num_threads()`.
+//! Rayon's workers, as many as `torch.get_num_threads()`.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use rayon::ThreadPoolBuilder;
 
-use super::PerProcess;
+use super::team;
 
-static POOL: PerProcess<Mutex<Option<Arc<ThreadPool>>>> = PerProcess::new();
+/// How long a thread with no more tasks spins for the others. Rayon would put it to sleep at once, and
+/// the job would then have to wake it in order to end.
+const PATIENCE: Duration = Duration::from_micros(500);
 
-/// The threads for one call: the pool, or the calling thread alone. All parallel work goes through
-/// here, because a bare `par_iter` would use rayon's global pool.
+/// The threads for one call. All parallel work goes through here, because a bare `par_iter` would use
+/// rayon's global pool.
 pub struct Workers {
-    pool: Option<Arc<ThreadPool>>,
+    count: usize,
 }
 
 impl Workers {
     /// Torch's thread count if the job is `large`; a small one would only pay for waking threads.
     /// Call it on the operator's own thread, since that count is thread-local.
     pub fn new(large: bool) -> Result<Self> {
-        let threads = if large { tch::get_num_threads().max(1) as usize } else { 1 };
-        if threads == 1 {
-            return Ok(Self { pool: None });
-        }
-        let mut cached = POOL.get().lock().unwrap_or_else(PoisonError::into_inner);
-        if cached.as_ref().is_none_or(|pool| pool.current_num_threads() != threads) {
-            let builder = ThreadPoolBuilder::new().num_threads(threads);
-            // With no memory for threads the caller works alone: it may be midway through a change.
-            *cached =
-                builder.thread_name(|i| format!("spatial-hash-{i}")).build().ok().map(Arc::new);
-        }
-        Ok(Self { pool: cached.clone() })
+        Ok(Self { count: if large { tch::get_num_threads().max(1) as usize } else { 1 } })
     }
 
     pub fn count(&self) -> usize {
-        self.pool.as_ref().map_or(1, |pool| pool.current_num_threads())
+        self.count
     }
 
     /// Runs `work` on each task, such as zipped chunks of slices. Tasks start in order, each on the
@@ -44,18 +37,41 @@ impl Workers {
         tasks: impl Iterator<Item = T> + Send,
         work: impl Fn(T) + Sync,
     ) {
-        let Some(pool) = &self.pool else {
+        if self.count == 1 || tasks.size_hint().1.is_some_and(|most| most <= 1) {
             return tasks.for_each(work);
-        };
+        }
         let tasks = Mutex::new(tasks);
         let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
-        let drain = || std::iter::from_fn(&next).for_each(&work);
-        // The caller works too, so it loses nothing while the other threads wake.
-        pool.in_place_scope(|scope| {
-            for _ in 1..self.count() {
-                scope.spawn(|_| drain());
-            }
-            drain();
-        });
+        self.on_each_thread(&|| std::iter::from_fn(&next).for_each(&work));
+    }
+
+    /// The pool lasts for this one job, since it only borrows its threads.
+    fn on_each_thread(&self, work: &(dyn Fn() + Sync)) {
+        let mut workers = Vec::new();
+        let builder =
+            ThreadPoolBuilder::new().num_threads(self.count - 1).spawn_handler(|worker| {
+                workers.push(worker);
+                Ok(())
+            });
+        let pool = builder.build().expect("no thread is started");
+        let (workers, finished) = (Mutex::new(workers), AtomicUsize::new(0));
+        let lead = |helpers: usize| {
+            let work_and_wait = || {
+                work();
+                finished.fetch_add(1, Relaxed);
+                let start = Instant::now();
+                while finished.load(Relaxed) <= helpers && start.elapsed() < PATIENCE {
+                    std::hint::spin_loop();
+                }
+            };
+            pool.in_place_scope(|scope| {
+                (0..helpers).for_each(|_| scope.spawn(|_| work_and_wait()));
+                work_and_wait();
+            });
+            // This ends the workers, which gives torch its threads back.
+            drop(pool);
+        };
+        let next_worker = || workers.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        team::run(self.count, lead, || next_worker().expect("one for each helper").run());
     }
 }

@@ -275,6 +275,10 @@ macro_rules! export_operators {
             index: usize,
             info: &mut $crate::torch::OperatorInfo,
         ) -> bool {
+            // The shim asks for each operator once, as the library loads.
+            if index == 0 {
+                $crate::cpu::count_forks();
+            }
             operator(index).map(|operator| *info = operator.into()).is_some()
         }
 

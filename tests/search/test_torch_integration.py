@@ -4,7 +4,13 @@ import pytest
 import torch
 
 from spatial_hash import HashGrid, edge_index, gather, radius_knn, radius_search
-from support import assert_same, needs_torchscript, run_in_forked_worker, run_saved_script
+from support import (
+    assert_same,
+    needs_torchscript,
+    run_in_forked_worker,
+    run_python,
+    run_saved_script,
+)
 
 ops = torch.ops.spatial_hash
 
@@ -130,6 +136,20 @@ def test_many_python_threads(device):
     with ThreadPoolExecutor(3) as pool:
         for result, points in zip(pool.map(search, clouds), clouds, strict=True):
             assert_same(result, search(points))
+
+
+def test_a_first_import_in_a_fork_whose_parent_ran_torchs_threads():
+    program = """if True:
+        import os, signal, torch
+        torch.set_num_threads(2)
+        line = torch.arange(100_000.0)[:, None] + 1
+        if os.fork() == 0:
+            signal.alarm(60)
+            import spatial_hash
+            print(len(spatial_hash.radius_search(line, 1.5).index), flush=True)
+            os._exit(0)
+        os.wait()"""
+    assert run_python("-c", program) == "299998\n"
 
 
 def test_forked_worker():
