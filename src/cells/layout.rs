@@ -21,7 +21,7 @@ shared_constants! {
     /// The most rows along one axis that such a ball touches, with the worst rounding.
     pub const MAX_ROWS: u32 = 10;
     /// The most slices of one row that it touches is this for each slice of a cell, and 4 more.
-    const MAX_CELLS_IN_ROW: u32 = 9;
+    pub const MAX_CELLS_IN_ROW: u32 = 9;
     /// A cell has `1 << x_shift` slices.
     const MAX_X_SHIFT: u32 = 3;
     /// Fewer slices, since each is another bucket in which to meet far points.

@@ -1,7 +1,7 @@
 //! The runs of slots that a ball touches, on the CPU. `kernels/cells/runs.cuh` is the same on
 //! the GPU.
 
-use super::layout::{Axis, Layout, MAX_ROWS, Scale, bucket_count, scale_down, wrap};
+use super::layout::{Axis, Layout, MAX_CELLS_IN_ROW, MAX_ROWS, Scale, bucket_count, scale_down, wrap};
 use crate::points::{Real, is_finite};
 use crate::walk::Metric;
 use crate::walk::cpu::{Query, Run, Runs};
@@ -41,6 +41,14 @@ impl<T: Real> Buckets<T> {
     }
 }
 
+/// The first cell within reach of an interval, and how many follow it.
+#[inline(always)]
+fn cells_near<T: Real>(axis: Axis<T>, [low, high]: [T; 2], reach: T) -> (i64, u32) {
+    let (below, above, largest) = (low - reach, high + reach, T::max_value());
+    let first = axis.cell(if below < -largest { -largest } else { below });
+    (first, (axis.cell(if above > largest { largest } else { above }) - first) as u32)
+}
+
 /// The cells of one axis that a ball may touch, numbered from zero.
 struct Span {
     first: i64,
@@ -53,9 +61,7 @@ struct Span {
 impl Span {
     #[inline(always)]
     fn new<T: Real>(axis: Axis<T>, coordinate: T, reach: T) -> Self {
-        let (below, above, largest) = (coordinate - reach, coordinate + reach, T::max_value());
-        let first = axis.cell(if below < -largest { -largest } else { below });
-        let last = (axis.cell(if above > largest { largest } else { above }) - first) as u32;
+        let (first, last) = cells_near(axis, [coordinate; 2], reach);
         let scaled = coordinate * axis.cells_per_unit;
         let error = (scaled.abs() * T::epsilon()).widened() as f32;
         if error >= 0.5 {
@@ -123,6 +129,18 @@ impl<T: Real> HostCells<'_, T> {
         (firsts, std::array::from_fn(length))
     }
 
+    /// Appends `length` buckets of a row, from the one that is `along_row + skipped` past its start.
+    #[inline(always)]
+    fn list_row(&self, row: u64, [along_row, skipped, length]: [u32; 3], runs: &mut Vec<Run>) {
+        let count = self.buckets.count;
+        let begin = wrap(scale_down(row, count) + along_row, count) + skipped;
+        if begin + length <= count {
+            runs.push([begin, begin + length].map(|bucket| self.starts[bucket as usize]));
+        } else {
+            self.list_wrapped(begin, begin + length, runs);
+        }
+    }
+
     /// For buckets that go past the table's end.
     #[cold]
     fn list_wrapped(&self, begin: u32, end: u32, runs: &mut Vec<Run>) {
@@ -143,31 +161,45 @@ impl<T: Real> Runs<T> for HostCells<'_, T> {
             let bucket = self.buckets.of_point([T::zero(); 3], query.item) as usize;
             return runs.push([self.starts[bucket], self.starts[bucket + 1]]);
         }
-        let Buckets { layout, count, across, .. } = self.buckets;
+        let Buckets { layout, across, .. } = self.buckets;
         let x = Span::new(self.buckets.x, query.point[0], self.reach[0]);
         let [y, z] = [1, 2].map(|axis| Span::new(across, query.point[axis], self.reach[axis]));
         debug_assert!(y.last < MAX_ROWS && z.last < MAX_ROWS);
         let along_row = self.buckets.along_row(x.first);
-        let corner = layout.row(y.first, z.first, query.item);
-        for y_first in (0..y.last + 1).step_by(LANES) {
-            let y_gaps = std::array::from_fn(|lane| y.gap(y_first + lane as u32));
-            let rows = (y.last + 1 - y_first) as usize;
-            let mut layer = corner.wrapping_add(layout.y_stride.wrapping_mul(y_first.into()));
-            for z_cell in 0..z.last + 1 {
+        let mut layer = layout.row(y.first, z.first, query.item);
+        for z_cell in 0..z.last + 1 {
+            let mut row = layer;
+            for y_first in (0..y.last + 1).step_by(LANES) {
+                let y_gaps = std::array::from_fn(|lane| y.gap(y_first + lane as u32));
                 let (firsts, lengths) = self.trim(&x, y_gaps, z.gap(z_cell));
-                let mut row = layer;
+                let rows = (y.last + 1 - y_first) as usize;
                 for (first, length) in firsts.into_iter().zip(lengths).take(rows) {
-                    let begin = wrap(scale_down(row, count) + along_row, count) + first;
-                    let end = begin + length;
-                    if end <= count {
-                        runs.push([begin, end].map(|bucket| self.starts[bucket as usize]));
-                    } else {
-                        self.list_wrapped(begin, end, runs);
-                    }
+                    self.list_row(row, [along_row, first, length], runs);
                     row = row.wrapping_add(layout.y_stride);
                 }
-                layer = layer.wrapping_add(layout.z_stride);
+            }
+            layer = layer.wrapping_add(layout.z_stride);
+        }
+    }
+
+    fn cell_width(&self) -> Option<T> {
+        Some(self.buckets.across.cells_per_unit.recip()).filter(|width| width.is_finite())
+    }
+
+    fn list_box(&self, [low, high]: [[T; 3]; 2], item: i64, runs: &mut Vec<Run>) -> bool {
+        let Buckets { layout, x, across, .. } = self.buckets;
+        let [(x, x_last), (y, y_last), (z, z_last)] = [(0, x), (1, across), (2, across)]
+            .map(|(i, axis)| cells_near(axis, [low[i], high[i]], self.reach[i]));
+        // Beyond these, rows may overlap in the table.
+        if x_last >= (MAX_CELLS_IN_ROW << layout.x_shift()) + 4 || y_last.max(z_last) >= MAX_ROWS {
+            return false;
+        }
+        let slices = [self.buckets.along_row(x), 0, x_last + 1];
+        for z in z..=z + i64::from(z_last) {
+            for y in y..=y + i64::from(y_last) {
+                self.list_row(layout.row(y, z, item), slices, runs);
             }
         }
+        true
     }
 }

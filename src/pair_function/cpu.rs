@@ -151,7 +151,7 @@ impl<'a, T: Real> Block<'a, T> {
 
     fn take_all<W: Coordinate>(&mut self, walk: &HostWalk<W>, positions: Range<usize>) {
         let needs_shifts = self.pass.nodes.iter().any(|node| matches!(node, Node::Shift(_)));
-        let mut finder = walk.finder(&[]);
+        let mut finder = walk.finder(positions.end);
         for position in positions {
             let (query, mut starts_row) = (walk.query_at(position), true);
             finder.visit(&query, |view, mut slots| {

@@ -18,7 +18,7 @@ use crate::walk::records::index_of;
 use crate::walk::{Order, Walk};
 
 /// Calls a method that is generic over the type and the axes of a cloud's vectors.
-macro_rules! with_vectors {
+macro_rules! with_vector_type {
     ($cloud:expr, $host:ident.$method:ident$arguments:tt) => {
         match ($cloud.is_double(), $cloud.dims) {
             (false, 1) => $host.$method::<f32, 1>$arguments,
@@ -42,7 +42,7 @@ pub(super) fn list(
     count.as_mut_slice()?[0] = counted.pairs * plan.copies;
     let mut pairs =
         Pairs::new(positions, &[plan.max_pairs.unwrap_or(counted.pairs * plan.copies)])?;
-    with_vectors!(positions, host.fill_list(&counted, plan, &mut pairs))?;
+    with_vector_type!(positions, host.fill_list(&counted, plan, &mut pairs))?;
     Ok((pairs, count))
 }
 
@@ -55,7 +55,7 @@ pub(super) fn matrix(
     let host = Host { walk: HostWalk::new(walk)?, space: space.as_slices()? };
     let mut counts = empty(&[walk.query_count()], Kind::Int, Device::Cpu)?;
     let mut truncated = empty(&[walk.query_count()], Kind::Bool, Device::Cpu)?;
-    with_vectors!(positions, host.fill_matrix(pairs, &mut counts, &mut truncated))?;
+    with_vector_type!(positions, host.fill_matrix(pairs, &mut counts, &mut truncated))?;
     Ok([counts, truncated])
 }
 

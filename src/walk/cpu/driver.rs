@@ -40,7 +40,7 @@ impl<T: Coordinate> HostWalk<'_, T> {
         let (room, is_full) = (Mutex::new(notes.as_mut_slice::<u32>()?), AtomicBool::new(false));
         let so_far = AtomicU64::new(0);
         self.workers.for_each(self.tasks().zip(&mut noted), |(positions, noted)| {
-            let (mut finder, mut unreported) = (self.finder(&[]), 0);
+            let (mut finder, mut unreported) = (self.finder(positions.end), 0);
             let mut own =
                 (!is_full.load(Relaxed)).then(|| Vec::with_capacity(16 * positions.len()));
             let mut take = |found: usize, notes: [&[u32]; 2]| {
@@ -82,7 +82,7 @@ impl<T: Coordinate> HostWalk<'_, T> {
 
     /// A row of the sample is one view of one query, which bounds its time.
     fn check_sample(&self, counting: Counting) -> Result<()> {
-        let (rows, mut finder) = (self.count as u64, self.finder(&[]));
+        let (rows, mut finder) = (self.count as u64, self.finder(0));
         let ceiling = rows * self.records.count.min(self.cap) as u64;
         let ceiling = if self.has_views { ceiling.saturating_mul(1 << 20) } else { ceiling };
         counting.limit.check_sample(ceiling, |random| {
@@ -111,8 +111,8 @@ impl<T: Coordinate> HostWalk<'_, T> {
         let by_query = counted.by_query;
         let part_of = |row: usize| splits[row].min(length)..splits[row + 1].min(length);
         self.workers.for_each(self.tasks().zip(&counted.noted), |(positions, noted)| {
-            let mut finder = self.finder(&notes[noted.clone().unwrap_or_default()]);
-            let mut scratch = Scratch::default();
+            let (mut finder, mut scratch) = (self.finder(positions.end), Scratch::default());
+            finder.notes = &notes[noted.clone().unwrap_or_default()];
             for position in positions {
                 prefetch(splits, self.row_at(position + 2 * AHEAD, by_query));
                 prepare(part_of(self.row_at(position + AHEAD, by_query)));

@@ -1,273 +1,134 @@
-//! Taking the queries in bucket order, on every thread, and finding the hits of each.
+//! Finding the hits of one thread's queries: in a tile, one by one, or in the notes of a count.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Result, ensure};
+use super::scan::{Coordinate, Scanner};
+use super::tile::{Label, Tile};
+use super::{HostWalk, NO_SLOT, Query, Run, retain};
+use crate::points::is_finite;
 
-use super::scan::{Coordinate, NOTED_SLOTS, Scanner, Test};
-use super::{HostSpace, NO_SLOT, Query, Run, Runs, retain};
-use crate::cpu::{Workers, make_room};
-use crate::points::{HostCloud, is_finite};
-use crate::torch::TensorExt;
-use crate::walk::cuda::SpaceOnGpu;
-use crate::walk::records::{HostRecords, index_of, point_of};
-use crate::walk::{Ball, Exclude, Source, Space, Walk};
-
-/// A walk as slices.
-pub struct HostWalk<'a, T> {
-    pub records: HostRecords<'a, T>,
-    pub(super) source: Box<dyn Runs<T> + 'a>,
-    space: Option<Box<dyn HostSpace<T> + 'a>>,
-    queries: Option<HostCloud<'a, T>>,
-    /// Empty for the queries' own order.
-    order: &'a [u32],
-    pub count: usize,
-    pub ball: Ball,
-    /// Both are empty unless given.
-    query_radii: &'a [T],
-    point_radii: &'a [T],
-    largest_point_radius: T,
-    certain: T,
-    exclude: Exclude,
-    pub(super) has_views: bool,
-    /// Whether some slots within the radius are not neighbours.
-    must_filter: bool,
-    tests_each: bool,
-    /// A view keeps this many of its neighbours, those with the lowest indices.
-    pub(super) cap: usize,
-    /// A view with more candidates is *crowded*, and seems to have no neighbour.
-    budget: usize,
-    pub(super) was_crowded: AtomicBool,
-    pub(super) spare_words: usize,
-    pub workers: Workers,
-}
-
-impl<'a, T: Coordinate> HostWalk<'a, T> {
-    /// Each query has an index of its own, below `count`.
-    pub fn new<S: Source, P: Space>(walk: &'a Walk<S, P>) -> Result<Self> {
-        let (records, count) = (walk.records().on_cpu()?, walk.query_count());
-        if walk.queries.is_none() && walk.source.is_untrusted() {
-            let mut seen = vec![];
-            make_room(&mut seen, count);
-            seen.resize(count, false);
-            let is_new = |record| {
-                let seen = seen.get_mut(index_of(record) as usize);
-                seen.is_some_and(|seen| !std::mem::replace(seen, true))
-            };
-            ensure!(records.records[..count].iter().all(is_new), "cells must list each point once");
-        }
-        let (space, exclude) = (walk.space.on_cpu()?, walk.exclude);
-        let tests_each = !matches!(exclude, Exclude::Nothing | Exclude::Own | Exclude::Mirrors);
-        let [query_radii, point_radii] = [walk.radii.of_queries, walk.radii.of_points]
-            .map(|radii| radii.map_or(Ok(&[][..]), TensorExt::as_slice::<T>));
-        let point_radii = point_radii?;
-        let tests_each = tests_each || space.is_some() || !point_radii.is_empty();
-        let mut host = Self {
-            workers: Workers::new(false)?,
-            must_filter: tests_each || !records.items.is_empty(),
-            tests_each,
-            cap: usize::MAX,
-            budget: usize::MAX,
-            was_crowded: AtomicBool::new(false),
-            records,
-            source: walk.source.on_cpu(walk.ball)?,
-            space,
-            queries: walk.queries.map(|queries| queries.on_cpu()).transpose()?,
-            order: walk.query_order.as_ref().map_or(Ok(&[][..]), |order| order.as_slice())?,
-            count,
-            ball: walk.ball,
-            query_radii: query_radii?,
-            point_radii,
-            largest_point_radius: point_radii.iter().copied().reduce(T::max).unwrap_or(T::zero()),
-            certain: T::of(walk.space.certain()),
-            exclude,
-            has_views: P::OnGpu::HAS_VIEWS,
-            spare_words: walk.spare_words(),
-        };
-        let views = || (0..count).map(|at| host.views(&host.query_at(at)) as usize).sum::<usize>();
-        let is_large = count > 1024 || count * host.records.count > 1 << 22;
-        host.workers = Workers::new(is_large || (host.has_views && views() > 512))?;
-        Ok(host)
-    }
-
-    /// Its count notes what the cap keeps, which is less than the result will take.
-    pub(super) fn capped(self, cap: usize) -> Self {
-        Self { cap, must_filter: true, spare_words: (self.count * (cap + 2)).min(1 << 25), ..self }
-    }
-
-    pub(super) fn with_budget(self, budget: Option<usize>) -> Self {
-        Self { budget: budget.unwrap_or(usize::MAX), ..self }
-    }
-
-    /// The index of the query at a position, or of the last one.
-    #[inline(always)]
-    pub fn index_at(&self, position: usize) -> usize {
-        let position = position.min(self.count - 1);
-        match self.queries {
-            Some(_) => self.order.get(position).map_or(position, |&index| index as usize),
-            None => index_of(&self.records.records[position]) as usize,
-        }
-    }
-
-    #[inline(always)]
-    pub fn query_at(&self, position: usize) -> Query<T> {
-        let index = self.index_at(position);
-        let (point, item) = match self.queries {
-            Some(queries) => {
-                queries.prefetch(self.index_at(position + 8));
-                (queries.point(index), queries.item(index))
-            }
-            None => (
-                point_of(&self.records.records[position]),
-                self.records.items.get(position).copied().unwrap_or(0),
-            ),
-        };
-        let radius = self.query_radii.get(index).copied().unwrap_or(T::of(self.ball.radius));
-        let limit = if self.query_radii.is_empty() && self.point_radii.is_empty() {
-            T::of(self.ball.limit)
-        } else {
-            self.ball.limit_of(radius + self.largest_point_radius)
-        };
-        Query {
-            point,
-            item,
-            radius,
-            limit,
-            index,
-            position,
-            view: 0,
-            own_slot: if self.exclude == Exclude::Own { position as u32 } else { NO_SLOT },
-            first_slot: if self.exclude == Exclude::Mirrors { position as u32 + 1 } else { 0 },
-            least_index: index as u32 + 1,
-            is_lumped: false,
-        }
-    }
-
-    /// None for a query that is not finite.
-    #[inline(always)]
-    pub(super) fn views(&self, query: &Query<T>) -> u32 {
-        match &self.space {
-            _ if !is_finite(query.point) => 0,
-            Some(space) => space.views(query, self.exclude == Exclude::Mirrors),
-            None => 1,
-        }
-    }
-
-    #[inline(always)]
-    pub fn looking_from(&self, query: &Query<T>, view: u32) -> Query<T> {
-        let mut query = *query;
-        if let Some(space) = &self.space {
-            space.look(view, &mut query);
-        }
-        query
-    }
-
-    /// For a query that looks from one of its views.
-    pub fn shift_to(&self, query: &Query<T>, index: usize) -> [i32; 3] {
-        self.space.as_ref().map_or([0; 3], |space| space.shift_to(query, index))
-    }
-
-    /// Ranges that cover the positions. They are short, because a few neighbouring queries may hold
-    /// most of the work.
-    pub(super) fn tasks(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<T> {
-        let count = self.count;
-        // A power of two, so that it ends where a leaf of the tree does.
-        let task = 1 << (count / (32 * self.workers.count())).clamp(1, 512).ilog2();
-        (0..count).step_by(task).map(move |first| first..count.min(first + task))
-    }
-
-    /// Gives each query to `sink`, with scratch that lasts for some queries.
-    pub fn for_each<Scratch: Default>(
-        &self,
-        sink: impl Fn(&Query<T>, &mut Finder<T>, &mut Scratch) + Sync,
-    ) {
-        self.workers.for_each(self.tasks(), |positions| {
-            let (mut finder, mut scratch) = (self.finder(&[]), Scratch::default());
-            positions.for_each(|at| sink(&self.query_at(at), &mut finder, &mut scratch));
-        });
-    }
-
-    pub fn finder<'b>(&'b self, notes: &'b [u32]) -> Finder<'b, T> {
-        Finder { walk: self, scanner: Scanner::default(), runs: vec![], notes, noted: None }
-    }
-
-    /// Whether the scan's own notes name exactly the neighbours.
-    pub(super) fn notes_masks(&self) -> bool {
-        !self.must_filter && self.records.count < NOTED_SLOTS
-    }
-
-    /// The measure and the index.
-    #[inline(always)]
-    pub fn neighbor(&self, slot: u32, query: &Query<T>) -> (T, u32) {
-        let record = &self.records.records[slot as usize];
-        (self.ball.metric.measure(point_of(record), query.point), index_of(record))
-    }
-
-    #[inline(always)]
-    fn test(&self, query: &Query<T>) -> Test<T> {
-        Test { centre: query.point, limit: query.limit, metric: self.ball.metric }
-    }
-
-    /// Whether the test is more than the query's limit, its own slot and the batch.
-    pub fn tests_each(&self) -> bool {
-        self.tests_each
-    }
-
-    /// Whether a slot within the query's limit, and not its own, is a neighbour's.
-    pub fn accepts(&self, query: &Query<T>, slot: u32) -> bool {
-        self.filter(query, &mut [slot]) > 0
-    }
-
-    /// Moves the neighbours to the front, and returns their number.
-    #[inline(always)]
-    fn filter(&self, query: &Query<T>, slots: &mut [u32]) -> usize {
-        let HostRecords { records, items, .. } = self.records;
-        let slots =
-            if items.is_empty() { slots } else { retain(slots, |it| items[it] == query.item) };
-        let slots = match self.exclude {
-            Exclude::Coincident => retain(slots, |it| point_of(&records[it]) != query.point),
-            Exclude::SameIndex => {
-                retain(slots, |it| index_of(&records[it]) as usize != query.index)
-            }
-            Exclude::LowerIndex => retain(slots, |it| index_of(&records[it]) >= query.least_index),
-            _ => slots,
-        };
-        let is_reached = |slot: usize| {
-            let (measure, index) = self.neighbor(slot as u32, query);
-            measure <= self.ball.limit_of(query.radius + self.point_radii[index as usize])
-        };
-        let slots = if self.point_radii.is_empty() { slots } else { retain(slots, is_reached) };
-        let kept = match &self.space {
-            Some(space) => space.retain_confirmed(query, (records, self.certain), slots),
-            None => slots.len(),
-        };
-        if kept > self.cap {
-            slots[..kept]
-                .select_nth_unstable_by_key(self.cap, |&it| index_of(&records[it as usize]));
-        }
-        kept.min(self.cap)
-    }
-}
+/// Fewer queries do not repay a tile's copy.
+const FEWEST_IN_TILE: usize = 4;
+/// The most queries of a tile, by its length along x in cells. A longer one has more candidates.
+const TILE_SHAPES: [(usize, f64); 2] = [(16, 4.0), (128, 0.5)];
+/// More would leave the second-level cache.
+const MAX_CANDIDATES: usize = 1 << 15;
 
 /// One thread's part in a walk.
 pub struct Finder<'a, T: Coordinate> {
     walk: &'a HostWalk<'a, T>,
     scanner: Scanner,
     runs: Vec<Run>,
+    tile: Tile<T>,
+    /// The positions that the last try at a tile decided on, and whether they are in it.
+    decided: Range<usize>,
+    is_tiled: bool,
+    /// No tile goes past this position.
+    end: usize,
     /// What a count noted of this query and the following ones: masks, or for each view its number,
-    /// that of its hits, and their slots.
-    notes: &'a [u32],
+    /// that of its hits, and their slots. It notes nothing of a trusted tile, which is as fast to test.
+    pub(super) notes: &'a [u32],
     /// The number of this query's hits, if they are in `notes`.
     pub(super) noted: Option<usize>,
 }
 
-impl<T: Coordinate> Finder<'_, T> {
+impl<'a, T: Coordinate> Finder<'a, T> {
+    pub(super) fn new(walk: &'a HostWalk<'a, T>, end: usize) -> Self {
+        let (scanner, runs, tile, decided) = Default::default();
+        Self { walk, scanner, runs, tile, decided, is_tiled: false, end, notes: &[], noted: None }
+    }
+
+    /// Whether the tile holds a view's candidates. Hits are in the same order either way, so it does
+    /// not matter where tasks begin.
+    #[inline(always)]
+    fn is_in_tile(&mut self, query: &Query<T>) -> bool {
+        let Some(cell) = self.walk.cell_width else { return false };
+        if query.view > 0 || query.is_lumped {
+            return false;
+        }
+        if !self.decided.contains(&query.position) {
+            self.start_tile(query, cell);
+        }
+        self.is_tiled
+    }
+
+    #[inline(always)]
+    fn is_in_trusted_tile(&mut self, query: &Query<T>) -> bool {
+        self.walk.trusts_tiles() && self.is_in_tile(query)
+    }
+
+    #[inline(always)]
+    fn start_tile(&mut self, first: &Query<T>, cell: T) {
+        (self.decided, self.is_tiled) = (first.position..first.position + 1, false);
+        // Where points are sparse, this one look is all that tiles cost.
+        let last = first.position + FEWEST_IN_TILE - 1;
+        if last < self.end {
+            let (point, most) = (self.walk.place_at(last).0, [T::of(TILE_SHAPES[0].1) * cell, cell, cell]);
+            if (0..3).fold(true, |all, axis| all & ((point[axis] - first.point[axis]).abs() <= most[axis])) {
+                self.load_tile(first, cell);
+            }
+        }
+    }
+
+    fn load_tile(&mut self, first: &Query<T>, cell: T) {
+        let (walk, mut corners) = (self.walk, [first.point; 2]);
+        for (most, length) in TILE_SHAPES {
+            let sides = [T::of(length) * cell, cell, cell];
+            while self.decided.end < self.end.min(first.position + most) {
+                let (point, item) = walk.place_at(self.decided.end);
+                let ([mut low, mut high], mut fits) = (corners, item == first.item);
+                for axis in 0..3 {
+                    // A NaN is taken, and so does not fit.
+                    low[axis] = if low[axis] < point[axis] { low[axis] } else { point[axis] };
+                    high[axis] = if high[axis] > point[axis] { high[axis] } else { point[axis] };
+                    fits &= high[axis] - low[axis] <= sides[axis];
+                }
+                if !fits {
+                    break;
+                }
+                (corners, self.decided.end) = ([low, high], self.decided.end + 1);
+            }
+        }
+        self.runs.clear();
+        if self.decided.len() < FEWEST_IN_TILE
+            || !walk.source.list_box(corners, first.item, &mut self.runs)
+        {
+            return;
+        }
+        let mut length = 0;
+        for [begin, end] in &mut self.runs {
+            // The upper bounds are for a damaged table.
+            *end = (*end).min(walk.records.count as u32);
+            *begin = (*begin).max(first.first_slot).min(*end);
+            length += (*end - *begin) as usize;
+        }
+        self.is_tiled = length <= walk.budget.min(MAX_CANDIDATES);
+        if self.is_tiled {
+            self.tile.load(&walk.records, &self.runs, length, first.item);
+        }
+    }
+
+    /// The indices of the neighbours, if there is a shorter way to them than [`Self::visit`].
+    #[inline(always)]
+    pub(super) fn indices(&mut self, query: &Query<T>) -> Option<&[u32]> {
+        let test = self.walk.test(query);
+        self.is_in_trusted_tile(query).then(|| &*self.tile.collect(query, test, Label::Index))
+    }
+
+    #[inline(always)]
+    fn collect_in_tile(&mut self, query: &Query<T>) -> &[u32] {
+        let walk = self.walk;
+        let hits = self.tile.collect(query, walk.test(query), Label::Slot);
+        let kept = if walk.trusts_tiles() { hits.len() } else { walk.filter(query, hits) };
+        &hits[..kept]
+    }
+
     /// Calls `take` with the number and the slots of each view that has neighbours, while it
     /// returns true.
     #[inline(always)]
     pub fn visit(&mut self, query: &Query<T>, mut take: impl FnMut(u32, &[u32]) -> bool) {
-        let (mut left, mut view) = (self.noted.take(), 0);
+        let (mut left, mut view) = (self.noted.take().filter(|_| !self.is_in_trusted_tile(query)), 0);
         let views = if left.is_some() { 0 } else { self.walk.views(query) };
         let mut goes_on = true;
         // One call of `take`, so that it is inlined once.
@@ -301,6 +162,9 @@ impl<T: Coordinate> Finder<'_, T> {
     /// The slots of one view's neighbours.
     pub(super) fn collect(&mut self, query: &Query<T>, view: u32) -> &[u32] {
         let query = self.walk.looking_from(query, view);
+        if self.is_in_tile(&query) {
+            return self.collect_in_tile(&query);
+        }
         self.list(&query);
         if self.is_past_budget() {
             self.walk.was_crowded.store(true, Relaxed);
@@ -313,6 +177,9 @@ impl<T: Coordinate> Finder<'_, T> {
     pub(super) fn collect_unless_crowded(&mut self, query: &Query<T>) -> Option<&[u32]> {
         if !is_finite(query.point) {
             return Some(&[]);
+        }
+        if self.is_in_tile(query) {
+            return Some(self.collect_in_tile(query));
         }
         self.list(query);
         (!self.is_past_budget()).then(|| self.collect_listed(query))
@@ -359,11 +226,10 @@ impl<T: Coordinate> Finder<'_, T> {
             }
             runs.truncate(kept);
         } else if query.own_slot != NO_SLOT
-            && let Some(run) =
-                runs.iter_mut().find(|run| (run[0]..run[1]).contains(&query.own_slot))
+            && let Some(run) = runs.iter().position(|run| (run[0]..run[1]).contains(&query.own_slot))
         {
-            let after = [query.own_slot + 1, std::mem::replace(&mut run[1], query.own_slot)];
-            runs.push(after);
+            let after = [query.own_slot + 1, std::mem::replace(&mut runs[run][1], query.own_slot)];
+            runs.insert(run + 1, after);
         }
     }
 
@@ -375,6 +241,11 @@ impl<T: Coordinate> Finder<'_, T> {
         query: &Query<T>,
         mut take: impl FnMut(usize, [&[u32]; 2]) -> bool,
     ) -> usize {
+        if self.is_in_trusted_tile(query) {
+            let found = self.tile.count(query, self.walk.test(query));
+            take(found, [&[], &[]]);
+            return found;
+        }
         if self.walk.notes_masks() && is_finite(query.point) {
             self.list(query);
             let (records, test) = (&self.walk.records, self.walk.test(query));

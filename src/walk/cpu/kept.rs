@@ -178,7 +178,8 @@ impl<T: Coordinate> HostWalk<'_, T> {
             is_any_open: AtomicBool::new(false),
         };
         self.workers.for_each(self.tasks(), |positions| {
-            sink(Rows { walk: self, shared: &shared, positions }, &mut self.finder(&[]));
+            let mut finder = self.finder(positions.end);
+            sink(Rows { walk: self, shared: &shared, positions }, &mut finder);
         });
         keeping.open =
             if shared.is_any_open.into_inner() { OpenRows::Marked } else { OpenRows::None };

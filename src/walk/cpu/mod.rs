@@ -1,13 +1,12 @@
 //! The walk on the CPU. A sink is a closure, which is given each query and a [`Finder`] of its hits.
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
 mod driver;
 mod finder;
+mod host;
 mod kept;
-mod mirrored;
 mod scan;
 mod sinks;
+mod tile;
 
 use std::ops::Range;
 
@@ -16,7 +15,8 @@ use super::records::{Record, index_of, point_of};
 use crate::points::Real;
 
 pub use driver::Counted;
-pub use finder::{Finder, HostWalk};
+pub use finder::Finder;
+pub use host::HostWalk;
 pub(super) use kept::keep;
 pub use scan::Coordinate;
 pub use sinks::keep_least;
@@ -76,6 +76,14 @@ pub trait Runs<T>: Sync {
     }
     /// Appends runs that hold every neighbour of a finite query, and no slot twice.
     fn list(&self, query: &Query<T>, runs: &mut Vec<Run>);
+    /// For a source that has `list_box`.
+    fn cell_width(&self) -> Option<T> {
+        None
+    }
+    /// As `list` and in its order, for all queries between two corners. False if they are too far apart.
+    fn list_box(&self, _corners: [[T; 3]; 2], _item: i64, _runs: &mut Vec<Run>) -> bool {
+        false
+    }
 }
 
 /// A [`super::Space`] on the CPU.

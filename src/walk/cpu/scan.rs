@@ -1,12 +1,15 @@
-//! The inner loop of every CPU search: testing runs of slots, a group at a time.
+//! The inner loop for a query on its own: testing runs of slots, a group at a time.
 
 use super::Run;
-use crate::cpu::make_room;
+use crate::cpu::{Vectors, make_room, set_lanes, with_vectors};
 use crate::points::Real;
 use crate::walk::Metric;
-use crate::walk::records::{GROUP, HostRecords, Record, point_of};
+use crate::walk::records::{GROUP, HostRecords, Record};
 
-pub type Group<T> = [Record<T>; GROUP as usize];
+#[inline(always)]
+pub fn group_at<'a, T>(records: &HostRecords<'a, T>, first: u32) -> &'a [Record<T>; GROUP as usize] {
+    records.records[first as usize..].first_chunk().expect("spare records")
+}
 
 /// What differs between the float types in a search.
 pub trait Coordinate: Real {
@@ -14,17 +17,10 @@ pub trait Coordinate: Real {
     type Key: Ord + Copy;
     fn key(measure: Self, index: u32) -> Self::Key;
     fn of_key(key: Self::Key) -> (Self, u32);
-
-    /// A bit for each record whose measure is at most `limit`.
-    ///
-    /// # Safety
-    /// The processor must have AVX2.
-    #[cfg(target_arch = "x86_64")]
-    unsafe fn test_avx2(group: &Group<Self>, test: Test<Self>) -> u32;
 }
 
 macro_rules! coordinate {
-    ($float:ty, $key:ty, $avx2:ident) => {
+    ($float:ty, $key:ty) => {
         impl Coordinate for $float {
             type Key = $key;
 
@@ -38,19 +34,12 @@ macro_rules! coordinate {
             fn of_key(key: $key) -> (Self, u32) {
                 (Self::from_bits((key >> 32) as _), key as u32)
             }
-
-            #[cfg(target_arch = "x86_64")]
-            #[inline]
-            #[target_feature(enable = "avx2")]
-            unsafe fn test_avx2(group: &Group<Self>, test: Test<Self>) -> u32 {
-                super::avx2::$avx2(group, test)
-            }
         }
     };
 }
 
-coordinate!(f32, u64, test_f32);
-coordinate!(f64, u128, test_f64);
+coordinate!(f32, u64);
+coordinate!(f64, u128);
 
 #[derive(Clone, Copy)]
 pub struct Test<T> {
@@ -59,25 +48,30 @@ pub struct Test<T> {
     pub metric: Metric,
 }
 
-fn test_portably<T: Real>(group: &Group<T>, test: Test<T>) -> u32 {
-    let is_hit = |record| test.metric.measure(point_of(record), test.centre) <= test.limit;
-    group.iter().rev().fold(0, |hits, record| hits << 1 | u32::from(is_hit(record)))
-}
-
-/// For each mask of a group's hits, their positions.
-static POSITIONS: [[u32; GROUP as usize]; 1 << GROUP] = {
-    let mut all = [[0; GROUP as usize]; 1 << GROUP];
-    let mut mask = 0;
-    while mask < all.len() {
-        let (mut rest, mut rank) = (mask, 0);
-        while rest != 0 {
-            all[mask][rank] = rest.trailing_zeros();
-            (rest, rank) = (rest & (rest - 1), rank + 1);
+impl<T: Real> Test<T> {
+    /// A bit for each of some points, given by axis, whose measure is at most the limit.
+    #[inline(always)]
+    pub fn hits<const N: usize>(self, vectors: Vectors, [x, y, z]: [&[T; N]; 3]) -> u32 {
+        let mut measures = [T::zero(); N];
+        for lane in 0..N {
+            measures[lane] = self.metric.measure([x[lane], y[lane], z[lane]], self.centre);
         }
-        mask += 1;
+        vectors.at_most(&measures, self.limit)
     }
-    all
-};
+
+    /// Runs `work` with the widest vectors. Each metric gets a copy of its own, with no branch.
+    #[inline(always)]
+    pub fn specialized<R>(self, mut work: impl FnMut(Vectors, Self) -> R) -> R {
+        with_vectors(
+            #[inline(always)]
+            |vectors| match self.metric {
+                Metric::L1 => work(vectors, Self { metric: Metric::L1, ..self }),
+                Metric::L2 => work(vectors, Self { metric: Metric::L2, ..self }),
+                Metric::Linf => work(vectors, Self { metric: Metric::Linf, ..self }),
+            },
+        )
+    }
+}
 
 /// Groups are listed before they are tested. One loop over all of a query's groups ends once,
 /// whereas a loop for each run would be mispredicted for each.
@@ -90,7 +84,7 @@ pub const NOTED_SLOTS: usize = 1 << (32 - GROUP);
 
 #[inline(always)]
 fn list_hits(list: &mut [u32], first: u32, hits: u8) {
-    let slots = POSITIONS[hits as usize].map(|position| first + position);
+    let slots = set_lanes(hits).map(|position| first + position);
     list[..GROUP as usize].copy_from_slice(&slots);
 }
 
@@ -140,31 +134,10 @@ impl Scanner {
         runs: &[Run],
         test: Test<T>,
     ) -> usize {
-        #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("popcnt") {
-            // SAFETY: the features were just detected.
-            return unsafe { self.scan_avx2::<T, COLLECT>(records, runs, test) };
-        }
-        self.scan_with::<T, COLLECT>(records, runs, |group| test_portably(group, test))
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx2,popcnt")]
-    fn scan_avx2<T: Coordinate, const COLLECT: bool>(
-        &mut self,
-        records: &HostRecords<T>,
-        runs: &[Run],
-        test: Test<T>,
-    ) -> usize {
-        // SAFETY: this function runs only with AVX2.
-        let with = |group: &_, metric| unsafe { T::test_avx2(group, Test { metric, ..test }) };
-        // The usual metric gets a loop of its own, with no branch.
-        match test.metric {
-            Metric::L2 => {
-                self.scan_with::<T, COLLECT>(records, runs, |group| with(group, Metric::L2))
-            }
-            other => self.scan_with::<T, COLLECT>(records, runs, |group| with(group, other)),
-        }
+        test.specialized(
+            #[inline(always)]
+            |vectors, test| self.scan_with::<T, COLLECT>(records, runs, vectors, test),
+        )
     }
 
     #[inline(always)]
@@ -172,7 +145,8 @@ impl Scanner {
         &mut self,
         records: &HostRecords<T>,
         runs: &[Run],
-        test: impl Fn(&Group<T>) -> u32,
+        vectors: Vectors,
+        test: Test<T>,
     ) -> usize {
         let (mut runs, mut found) = (runs.iter(), 0);
         let (mut begin, mut end, mut notes) = (0, 0, 0);
@@ -196,9 +170,9 @@ impl Scanner {
             self.ensure_room(room);
             let collected = &mut self.hits[..];
             for &[first, end] in &self.queue[..queued] {
-                let group = records.records[first as usize..].first_chunk().expect("spare records");
+                let [x, y, z, _] = vectors.transposed(group_at(records, first).each_ref());
                 let in_run = (1u32 << (end - first).min(GROUP)) - 1;
-                let hits = (test(group) & in_run) as u8;
+                let hits = (test.hits(vectors, [&x, &y, &z]) & in_run) as u8;
                 if COLLECT {
                     list_hits(&mut collected[found..], first, hits);
                 } else {
@@ -211,33 +185,6 @@ impl Scanner {
                 self.notes = notes;
                 return found;
             }
-        }
-    }
-}
-
-#[cfg(all(test, target_arch = "x86_64"))]
-mod tests {
-    use super::*;
-
-    fn agree<T: Coordinate>() {
-        let value = |n: usize| T::of((n * n % 23) as f64 / 10.0 - 1.0);
-        for (seed, metric) in (0..900).zip([Metric::L1, Metric::L2, Metric::Linf].iter().cycle()) {
-            let mut group: Group<T> =
-                std::array::from_fn(|i| std::array::from_fn(|axis| value(seed + 5 * i + axis)));
-            group[seed % 7] = [T::nan(); 4];
-            let centre = [seed / 3, seed / 5, seed / 7].map(value);
-            let limit = metric.measure(point_of(&group[7]), centre);
-            let test = Test { centre, limit, metric: *metric };
-            // SAFETY: the caller detected AVX2.
-            assert_eq!(unsafe { T::test_avx2(&group, test) }, test_portably(&group, test));
-        }
-    }
-
-    #[test]
-    fn vector_and_portable_tests_agree() {
-        if is_x86_feature_detected!("avx2") {
-            agree::<f32>();
-            agree::<f64>();
         }
     }
 }

@@ -13,7 +13,7 @@ use crate::cpu::{Scattered, make_room};
 use crate::torch::{TensorExt, empty};
 use crate::walk::records::index_of;
 use crate::walk::{
-    Cap, Counting, Exclude, Keeping, Listing, Lists, Lowest, Order, PairLimit, Report, Source,
+    Cap, Counting, Keeping, Listing, Lists, Lowest, Order, PairLimit, Report, Source,
     Space, Walk,
 };
 
@@ -42,16 +42,6 @@ pub fn lengths<T: Coordinate>(
     walk: &Walk<impl Source, impl Space>,
     lengths: &mut Tensor,
 ) -> Result<()> {
-    // In a ball that is not empty, a finite point is at distance 0 from itself.
-    let is_symmetric = walk.queries.is_none() && !walk.radii.vary();
-    if is_symmetric && matches!(walk.exclude, Exclude::Nothing | Exclude::Own) {
-        let halved = walk.excluding(Exclude::Mirrors);
-        let halved = HostWalk::<T>::new(&halved)?;
-        if halved.can_count_both_ways() {
-            let counts_itself = walk.exclude == Exclude::Nothing && walk.ball.limit >= 0.0;
-            return halved.count_both_ways(counts_itself, lengths);
-        }
-    }
     HostWalk::<T>::new(walk)?.write_lengths(lengths)
 }
 
@@ -134,6 +124,11 @@ impl<T: Coordinate> HostWalk<'_, T> {
                         write_keys(keys, report, index, distances);
                         true
                     });
+                }
+                if listing.distances.is_none()
+                    && let Some(found) = finder.indices(query)
+                {
+                    return index.iter_mut().zip(found).for_each(|(index, &it)| *index = it.into());
                 }
                 finder.visit(query, |_, slots| {
                     for (index, &slot) in index.iter_mut().zip(slots) {

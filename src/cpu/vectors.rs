@@ -1,0 +1,162 @@
+//! The few vector operations that the compiler does not find by itself, for each instruction set.
+//!
+//! Arithmetic stays in plain loops over arrays. It gives the same results with every set, since Rust
+//! fuses no operations.
+
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::array::from_fn;
+
+use crate::points::Real;
+
+pub const LANES: usize = 16;
+
+/// Proof that the processor has an instruction set.
+#[derive(Clone, Copy)]
+pub struct Vectors(Set);
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Set {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+/// Runs `work` with the widest vectors. Only what is inlined into it gains, so mark the closure
+/// `#[inline(always)]`.
+#[inline(always)]
+pub fn with_vectors<R>(work: impl FnOnce(Vectors) -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    return x86::with_at_most(Set::Avx512, work);
+    #[cfg(not(target_arch = "x86_64"))]
+    work(Vectors(Set::Portable))
+}
+
+/// As [`with_vectors`], for short or mixed loops, which gain nothing from more than 256 bits.
+#[inline(always)]
+pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    return x86::with_at_most(
+        Set::Avx2,
+        #[inline(always)]
+        |_| work(),
+    );
+    #[cfg(not(target_arch = "x86_64"))]
+    work()
+}
+
+/// For each mask of 8 lanes, the numbers of those that are set.
+static SET_LANES: [[u32; 8]; 256] = {
+    let (mut all, mut mask) = ([[0; 8]; 256], 0);
+    while mask < all.len() {
+        let (mut rest, mut rank) = (mask, 0);
+        while rest != 0 {
+            all[mask][rank] = rest.trailing_zeros();
+            (rest, rank) = (rest & (rest - 1), rank + 1);
+        }
+        mask += 1;
+    }
+    all
+};
+
+/// The numbers of a mask's set bits, and then zeros.
+#[inline(always)]
+pub fn set_lanes(mask: u8) -> [u32; 8] {
+    SET_LANES[usize::from(mask)]
+}
+
+#[inline(always)]
+fn mask_of(lanes: usize, is_set: impl Fn(usize) -> bool) -> u32 {
+    (0..lanes).fold(0, |mask, lane| mask | u32::from(is_set(lane)) << lane)
+}
+
+/// Returns what the x86 function of that name gives, if the set has one.
+macro_rules! try_x86 {
+    ($vectors:ident, $function:ident$arguments:tt) => {
+        #[cfg(target_arch = "x86_64")]
+        match $vectors.0 {
+            // SAFETY: a `Vectors` is made only where its set was detected.
+            Set::Avx512 => return unsafe { x86::avx512::$function$arguments },
+            // SAFETY: as above.
+            Set::Avx2 => return unsafe { x86::avx2::$function$arguments },
+            Set::Portable => {}
+        }
+    };
+}
+
+impl Vectors {
+    /// A bit for each value that is at most `limit`. `N` is 8 or 16.
+    #[inline(always)]
+    pub fn at_most<T: Real, const N: usize>(self, values: &[T; N], limit: T) -> u32 {
+        try_x86!(self, at_most(values, limit));
+        mask_of(N, |lane| values[lane] <= limit)
+    }
+
+    /// A bit for each value that is not among the `length` from `start`.
+    #[inline(always)]
+    pub fn outside(self, values: &[u32; LANES], start: u32, length: u32) -> u32 {
+        try_x86!(self, outside(values, start, length));
+        mask_of(LANES, |lane| values[lane].wrapping_sub(start) >= length)
+    }
+
+    /// Starts `to` with the values whose bits are set, and may change the rest of it.
+    #[inline(always)]
+    pub fn compress(self, values: &[u32; LANES], mask: u16, to: &mut [u32; LANES]) {
+        try_x86!(self, compress(values, mask, to));
+        let (mut rest, mut to) = (mask, to.iter_mut());
+        while rest != 0
+            && let Some(to) = to.next()
+        {
+            (*to, rest) = (values[rest.trailing_zeros() as usize], rest & (rest - 1));
+        }
+    }
+
+    /// The columns of 8 rows, bit for bit.
+    #[inline(always)]
+    pub fn transposed<T: Real>(self, rows: [&[T; 4]; 8]) -> [[T; 8]; 4] {
+        try_x86!(self, transposed(rows));
+        from_fn(|column| rows.map(|row| row[column]))
+    }
+}
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+
+    fn agrees_with_portable<T: Real>(vectors: Vectors) {
+        let plain = Vectors(Set::Portable);
+        let number = |n: usize| if n % 11 == 0 { T::nan() } else { T::of((n * n % 23) as f64) };
+        for seed in 0..2000 {
+            let (values, limit): ([T; LANES], T) = (from_fn(|i| number(seed + 3 * i)), number(seed));
+            assert_eq!(vectors.at_most(&values, limit), plain.at_most(&values, limit));
+            let half: &[T; 8] = values.first_chunk().unwrap();
+            assert_eq!(vectors.at_most(half, limit), plain.at_most(half, limit));
+
+            let words: [u32; LANES] = from_fn(|i| ((seed + i * i) % 19) as u32);
+            let (start, length) = (seed as u32 % 20, [0, 1, 5, 1 << 31][seed % 4]);
+            let outside = [vectors, plain].map(|it| it.outside(&words, start, length));
+            assert_eq!(outside[0], outside[1]);
+
+            let (mask, mut kept) = ((seed * 40503) as u16, [[0; LANES]; 2]);
+            vectors.compress(&words, mask, &mut kept[0]);
+            plain.compress(&words, mask, &mut kept[1]);
+            let length = mask.count_ones() as usize;
+            assert_eq!(kept[0][..length], kept[1][..length]);
+
+            let rows: [[T; 4]; 8] = from_fn(|i| from_fn(|j| T::with_bits((seed + 4 * i + j) as _)));
+            let columns = [vectors, plain].map(|it| it.transposed(rows.each_ref()));
+            assert_eq!(bytemuck::bytes_of(&columns[0]), bytemuck::bytes_of(&columns[1]));
+        }
+    }
+
+    #[test]
+    fn every_set_agrees_with_the_portable_one() {
+        for set in [Set::Avx2, Set::Avx512] {
+            x86::with_at_most(set, agrees_with_portable::<f32>);
+            x86::with_at_most(set, agrees_with_portable::<f64>);
+        }
+    }
+}
