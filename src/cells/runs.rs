@@ -1,7 +1,10 @@
 //! The runs of slots that a ball touches, on the CPU. `kernels/cells/runs.cuh` is the same on
 //! the GPU.
 
-use super::layout::{Axis, Layout, MAX_CELLS_IN_ROW, MAX_ROWS, Scale, bucket_count, scale_down, wrap};
+use super::layout::{
+    Axis, Layout, MAX_CELLS_IN_ROW, MAX_ROWS, Scale, bucket_count, scale_down, wrap,
+};
+use crate::cpu::prefetch;
 use crate::points::{Real, is_finite};
 use crate::walk::Metric;
 use crate::walk::cpu::{Query, Run, Runs};
@@ -136,6 +139,8 @@ impl<T: Real> HostCells<'_, T> {
         let begin = wrap(scale_down(row, count) + along_row, count) + skipped;
         if begin + length <= count {
             runs.push([begin, begin + length].map(|bucket| self.starts[bucket as usize]));
+            // Later queries go on along the row.
+            prefetch(self.starts, (begin + 2 * length) as usize);
         } else {
             self.list_wrapped(begin, begin + length, runs);
         }

@@ -62,12 +62,19 @@ pub struct OutOfMemory {
 /// of memory. This unwinds instead, from any worker, so it is not for a call that changes a map.
 #[inline]
 pub fn make_room<T>(items: &mut Vec<T>, additional: usize) {
+    if items.capacity() - items.len() < additional {
+        grow(items, additional);
+    }
+}
+
+#[cold]
+fn grow<T>(items: &mut Vec<T>, additional: usize) {
     let bytes = (items.len() + additional) * size_of::<T>();
-    if items.capacity() - items.len() < additional
-        && (ensure_room(bytes).is_err() || items.try_reserve(additional).is_err())
-    {
+    if ensure_room(bytes).is_err() || items.try_reserve(additional).is_err() {
         std::panic::resume_unwind(Box::new(OutOfMemory { bytes }));
     }
+    let start = items.as_ptr().addr();
+    prefer_huge_pages(start..start + items.capacity() * size_of::<T>());
 }
 
 /// `vec![item; length]`, through [`make_room`].

@@ -130,7 +130,8 @@ mod tests {
         let plain = Vectors(Set::Portable);
         let number = |n: usize| if n % 11 == 0 { T::nan() } else { T::of((n * n % 23) as f64) };
         for seed in 0..2000 {
-            let (values, limit): ([T; LANES], T) = (from_fn(|i| number(seed + 3 * i)), number(seed));
+            let (values, limit): ([T; LANES], T) =
+                (from_fn(|i| number(seed + 3 * i)), number(seed));
             assert_eq!(vectors.at_most(&values, limit), plain.at_most(&values, limit));
             let half: &[T; 8] = values.first_chunk().unwrap();
             assert_eq!(vectors.at_most(half, limit), plain.at_most(half, limit));

@@ -10,17 +10,18 @@ use super::graph::*;
 use super::ops::{BLOCK, File, Op, Registers, Type};
 use super::plan::{Pass, Reduce};
 use super::tables::{HostTables, Tables};
-use crate::cpu::{Scattered, make_room, prefetch, vectorized};
+use crate::cpu::{LANES, Scattered, Vectors, make_room, prefetch, with_vectors};
 use crate::points::Real;
 use crate::torch::IndexError;
 use crate::walk::cpu::{Coordinate, HostWalk, Query};
-use crate::walk::records::index_of;
 use crate::walk::{Source, Space, Walk};
 
 /// Queries are shared out in at most this many groups, whatever the number of threads. Each has its
 /// own sums of the parameters, and all of those hold at most `MAX_GROUP_SUMS` numbers.
 const MAX_GROUPS: usize = 256;
 const MAX_GROUP_SUMS: usize = 1 << 21;
+/// The pairs of a block. The loops over one query's take whole vectors, and so run past them.
+const CAPACITY: usize = BLOCK - LANES;
 
 /// A pass with a register for each node.
 pub struct Steps {
@@ -115,6 +116,51 @@ struct Segment {
     starts_row: bool,
 }
 
+/// The two ends of a block's pairs.
+#[derive(Clone, Copy)]
+struct Pairs<'a> {
+    segments: &'a [Segment],
+    others: &'a [u32],
+}
+
+impl Pairs<'_> {
+    /// Gives each pair the value of its query.
+    #[inline(always)]
+    fn spread<V: Copy>(self, values: &mut [V; BLOCK], of_query: impl Fn(usize) -> V) {
+        for Segment { query, pairs, .. } in self.segments {
+            let value = of_query(*query);
+            pairs.clone().step_by(LANES).for_each(|first| values[first..][..LANES].fill(value));
+        }
+    }
+
+    /// `places` are those of `At::Computed`.
+    #[inline(always)]
+    fn read<V: Copy>(
+        self,
+        (all, width): (&[V], usize),
+        at: At,
+        places: &[i64],
+        values: &mut [V; BLOCK],
+    ) {
+        match at {
+            At::Fixed(place) => values.fill(all[place as usize]),
+            At::Row(End::Own, column) => {
+                self.spread(values, |query| all[query * width + column as usize])
+            }
+            At::Row(End::Other, column) => {
+                for (value, &other) in values.iter_mut().zip(self.others) {
+                    *value = all[other as usize * width + column as usize];
+                }
+            }
+            At::Computed(_) => {
+                for (value, &place) in values[..self.others.len()].iter_mut().zip(places) {
+                    *value = all[place as usize];
+                }
+            }
+        }
+    }
+}
+
 /// One thread's pairs that wait for the function.
 struct Block<'a, T> {
     pass: &'a Pass,
@@ -157,14 +203,17 @@ impl<'a, T: Real> Block<'a, T> {
             finder.visit(&query, |view, mut slots| {
                 let query = walk.looking_from(&query, view);
                 while let Some(some) = slots
-                    .split_off(..slots.len().min(BLOCK - self.count))
+                    .split_off(..slots.len().min(CAPACITY - self.count))
                     .filter(|it| !it.is_empty())
                 {
                     let pairs = self.count..self.count + some.len();
-                    self.gather(walk, &query, some, needs_shifts);
+                    with_vectors(
+                        #[inline(always)]
+                        |vectors| self.gather(vectors, walk, &query, some, needs_shifts),
+                    );
                     self.segments.push(Segment { query: query.index, pairs, starts_row });
                     starts_row = false;
-                    if self.count == BLOCK {
+                    if self.count == CAPACITY {
                         self.flush();
                     }
                 }
@@ -177,18 +226,22 @@ impl<'a, T: Real> Block<'a, T> {
     #[inline(always)]
     fn gather<W: Coordinate>(
         &mut self,
+        vectors: Vectors,
         walk: &HostWalk<W>,
         query: &Query<W>,
         slots: &[u32],
         needs_shifts: bool,
     ) {
         let pairs = self.count..self.count + slots.len();
-        for (pair, &slot) in pairs.clone().zip(slots) {
-            let record = &walk.records.records[slot as usize];
-            for (axis, offsets) in self.offsets.iter_mut().enumerate() {
-                offsets[pair % BLOCK] = T::of((record[axis] - query.point[axis]).widened());
+        let (records, centre, last) = (walk.records.records, query.point, slots.len() - 1);
+        for first in (0..slots.len()).step_by(8) {
+            let rows = std::array::from_fn(|i| &records[slots[last.min(first + i)] as usize]);
+            let (columns, place) = (vectors.transposed(rows), pairs.start + first);
+            for axis in 0..3 {
+                let offsets = columns[axis].map(|it| T::of((it - centre[axis]).widened()));
+                self.offsets[axis][place..][..8].copy_from_slice(&offsets);
             }
-            self.others[pair % BLOCK] = index_of(record);
+            self.others[place..][..8].copy_from_slice(&columns[3].map(|it| it.bits() as u32));
         }
         // Rows are in the caller's order, so each is at a random place.
         for &table in &self.steps.gathered {
@@ -208,10 +261,11 @@ impl<'a, T: Real> Block<'a, T> {
         self.count += slots.len();
     }
 
+    #[inline(never)]
     fn flush(&mut self) {
-        vectorized(
+        with_vectors(
             #[inline(always)]
-            || {
+            |_| {
                 for (&node, &to) in self.pass.nodes.iter().zip(&self.steps.registers) {
                     self.evaluate(node, to);
                 }
@@ -228,6 +282,7 @@ impl<'a, T: Real> Block<'a, T> {
     fn evaluate(&mut self, node: Node, to: usize) {
         let (count, register) = (self.count, |id: Id| self.steps.registers[id as usize]);
         let Registers { reals, integers } = &mut self.registers;
+        let pairs = Pairs { segments: &self.segments, others: &self.others[..count] };
         match node {
             Node::Number(bits) => reals[to].fill(T::of(f64::from_bits(bits))),
             Node::Integer(value) => integers[to].fill(value),
@@ -239,19 +294,18 @@ impl<'a, T: Real> Block<'a, T> {
             Node::Index(End::Other) => {
                 integers[to].iter_mut().zip(self.others).for_each(|(to, it)| *to = it.into())
             }
-            Node::Index(End::Own) => self
-                .segments
-                .iter()
-                .for_each(|it| integers[to][it.pairs.clone()].fill(it.query as i64)),
-            Node::Read(place @ (table, _)) if node.gives() == Type::Real => {
-                let mut values = [T::zero(); BLOCK];
-                self.read(self.tables.reals[table], place, &mut values[..count]);
-                self.registers.reals[to] = values;
-            }
+            Node::Index(End::Own) => pairs.spread(&mut integers[to], |query| query as i64),
             Node::Read(place @ (table, _)) => {
-                let mut values = [0; BLOCK];
-                self.read(self.tables.integers[table], place, &mut values[..count]);
-                self.registers.integers[to] = values;
+                let (width, at) = (self.pass.widths[table], place.1);
+                let address = if let At::Computed(id) = at { Some(register(id)) } else { None };
+                if node.gives() == Type::Real {
+                    let places = address.map_or(&[][..], |it| &integers[it]);
+                    pairs.read((self.tables.reals[table], width), at, places, &mut reals[to]);
+                } else {
+                    let places = address.map(|it| integers[it]);
+                    let places = places.as_ref().map_or(&[][..], |it| it);
+                    pairs.read((self.tables.integers[table], width), at, places, &mut integers[to]);
+                }
             }
             Node::Apply(op, arguments) => {
                 let from = [register(arguments[0]), register(arguments[1]), register(arguments[2])];
@@ -265,36 +319,11 @@ impl<'a, T: Real> Block<'a, T> {
     }
 
     #[inline(always)]
-    fn read<V: Copy>(&self, all: &[V], (table, at): Place, values: &mut [V]) {
-        let width = self.pass.widths[table];
-        match at {
-            At::Fixed(place) => values.fill(all[place as usize]),
-            At::Row(End::Own, column) => {
-                for Segment { query, pairs, .. } in &self.segments {
-                    values[pairs.clone()].fill(all[query * width + column as usize]);
-                }
-            }
-            At::Row(End::Other, column) => {
-                for (value, &other) in values.iter_mut().zip(&self.others) {
-                    *value = all[other as usize * width + column as usize];
-                }
-            }
-            At::Computed(address) => {
-                let places = &self.registers.integers[self.steps.registers[address as usize]];
-                values
-                    .iter_mut()
-                    .zip(places)
-                    .for_each(|(value, &place)| *value = all[place as usize]);
-            }
-        }
-    }
-
-    #[inline(always)]
     fn reduce(&mut self, (table, at): Place, from: usize) {
         let Registers { reals, integers } = &self.registers;
         match at {
             At::Fixed(place) => {
-                self.param_sums[place as usize] += sum_of(&reals[from][..self.count]).widened()
+                self.param_sums[place as usize] += sum_of(&reals[from], 0..self.count).widened()
             }
             At::Computed(address) => {
                 let places = &integers[self.steps.registers[address as usize]][..self.count];
@@ -303,8 +332,8 @@ impl<'a, T: Real> Block<'a, T> {
                 }
             }
             At::Row(_, column) if table == INTEGER_RESULT => {
-                let add = |sum: i64, terms: &[i64]| {
-                    terms.iter().fold(sum, |sum, &it| sum.wrapping_add(it))
+                let add = |sum: i64, terms: &[i64; BLOCK], pairs: Range<usize>| {
+                    terms[pairs].iter().fold(sum, |sum, &it| sum.wrapping_add(it))
                 };
                 self.reduce_rows(
                     &self.tables.integer_result,
@@ -314,8 +343,13 @@ impl<'a, T: Real> Block<'a, T> {
                 );
             }
             At::Row(_, column) => {
-                let add = |sum: T, terms: &[T]| sum + sum_of(terms);
-                self.reduce_rows(&self.tables.results[table], (table, column), &reals[from], add);
+                self.reduce_rows(
+                    &self.tables.results[table],
+                    (table, column),
+                    &reals[from],
+                    #[inline(always)]
+                    |sum, terms, pairs| sum + sum_of(terms, pairs),
+                );
             }
         }
     }
@@ -326,15 +360,15 @@ impl<'a, T: Real> Block<'a, T> {
         &self,
         all: &Scattered<V>,
         (table, column): (Table, u32),
-        values: &[V],
-        add: impl Fn(V, &[V]) -> V,
+        values: &[V; BLOCK],
+        add: impl Fn(V, &[V; BLOCK], Range<usize>) -> V,
     ) {
         for Segment { query, pairs, starts_row } in &self.segments {
             let place = query * self.pass.widths[table] + column as usize;
             // SAFETY: one thread has all of a query's pairs, and each query has an index of its own.
             let result = unsafe { &mut all.row(place..place + 1)[0] };
             let Some(ids) = self.pass.pair_id else {
-                *result = add(*result, &values[pairs.clone()]);
+                *result = add(*result, values, pairs.clone());
                 continue;
             };
             let mut winner = starts_row.then_some(pairs.start);
@@ -360,17 +394,18 @@ impl<'a, T: Real> Block<'a, T> {
 
 /// In an order that depends only on their number.
 #[inline(always)]
-fn sum_of<T: Real>(terms: &[T]) -> T {
-    let ((chunks, rest), mut lanes) = (terms.as_chunks::<8>(), [T::zero(); 8]);
-    for chunk in chunks {
-        for (lane, &term) in lanes.iter_mut().zip(chunk) {
-            *lane = *lane + term;
+fn sum_of<T: Real>(terms: &[T; BLOCK], pairs: Range<usize>) -> T {
+    let mut lanes = [T::zero(); LANES];
+    for first in pairs.clone().step_by(LANES) {
+        let (some, left) = (&terms[first..][..LANES], (pairs.end - first) as u32);
+        for lane in 0..LANES {
+            lanes[lane] = lanes[lane] + if (lane as u32) < left { some[lane] } else { T::zero() };
         }
     }
-    let [a, b, c, d, e, f, g, h] = lanes;
-    let mut sum = ((a + e) + (c + g)) + ((b + f) + (d + h));
-    for &term in rest {
-        sum = sum + term;
+    for width in [8, 4, 2, 1] {
+        for lane in 0..width {
+            lanes[lane] = lanes[lane] + lanes[lane + width];
+        }
     }
-    sum
+    lanes[0]
 }

@@ -260,6 +260,7 @@ impl Lattice {
     }
 
     /// The atom at a finite position, and its wrapped position. An error is a kind of fault.
+    #[inline(always)]
     pub fn wrap(&self, position: Vector) -> Result<(Atom, Vector), u64> {
         let mut atom =
             Atom { position, images: [1; 3], is_lumped: self.is_lumped as u16, ..Atom::default() };

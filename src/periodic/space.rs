@@ -14,6 +14,7 @@ use super::arguments::{Boxes, Types};
 use super::lattice::{Atom, Lattice, difference, dot, offset};
 use super::{faults, wrap};
 use crate::cells::Cells;
+use crate::cpu::prefetch;
 use crate::cuda::{DevicePtr, kernel_struct};
 use crate::points::{Cloud, Real};
 use crate::torch::{Call, TensorExt, empty};
@@ -159,6 +160,10 @@ impl<T: Real> HostSpace<T> for HostPeriodic<'_> {
         // Of a pair and its mirror, one lies in a positive image or leads to a later slot.
         let atom = &self.queries[query.index];
         atom.image_count() - if halves { atom.home } else { 0 }
+    }
+
+    fn prepare(&self, index: usize) {
+        prefetch(self.queries, index);
     }
 
     fn look(&self, view: u32, query: &mut Query<T>) {

@@ -9,7 +9,7 @@ use super::arguments::{Boxes, Types};
 use super::faults::fault_at;
 use super::lattice::{Atom, BAD_TYPE, BAD_TYPE_CUTOFF, Basis, Lattice, NO_LATTICE, OF_QUERIES};
 use super::space::Wrapped;
-use crate::cpu::Workers;
+use crate::cpu::{Workers, vectorized};
 use crate::cuda::{DevicePtr, Grid, Program, Stream, kernel_struct, kernels, shared_constants};
 use crate::points::{Cloud, DeviceCloud, Real, is_finite, with_real};
 use crate::torch::{TensorExt, empty};
@@ -147,8 +147,14 @@ fn on_cpu<T: Real>(
         let kind = Some(types.get(index).copied().unwrap_or(0))
             .filter(|&it| it < type_count as u64)
             .ok_or(BAD_TYPE)?;
-        let (mut atom, point) =
-            if is_finite(position) { lattice.wrap(position)? } else { return Ok(nowhere) };
+        if !is_finite(position) {
+            return Ok(nowhere);
+        }
+        // The baseline has no instruction that rounds.
+        let (mut atom, point) = vectorized(
+            #[inline(always)]
+            || lattice.wrap(position),
+        )?;
         (atom.lattice, atom.kind) = (number as u32, kind as u32);
         Ok((atom, point))
     };

@@ -1,5 +1,7 @@
 //! An index as users bring it: int32 or int64, each entry a row or -1.
 
+use std::ops::Range;
+
 use anyhow::{Result, bail, ensure};
 use tch::{Device, Tensor};
 
@@ -132,6 +134,22 @@ impl HostIndex<'_> {
         match self {
             Self::Narrow(entries) => entries.get(position).map_or(usize::MAX, |&row| row as usize),
             Self::Wide(entries) => entries.get(position).map_or(usize::MAX, |&row| row as usize),
+        }
+    }
+
+    /// Starts `rows` with those at some positions. Padding gives one beyond any limit.
+    #[inline(always)]
+    pub fn narrowed(self, positions: Range<usize>, rows: &mut [u32]) {
+        let rows = &mut rows[..positions.len()];
+        match self {
+            Self::Narrow(entries) => {
+                rows.copy_from_slice(bytemuck::cast_slice(&entries[positions]))
+            }
+            Self::Wide(entries) => {
+                for (row, &entry) in rows.iter_mut().zip(&entries[positions]) {
+                    *row = u32::try_from(entry).unwrap_or(u32::MAX);
+                }
+            }
         }
     }
 }

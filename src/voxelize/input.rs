@@ -147,6 +147,15 @@ impl<'a, T> HostInput<'a, T> {
         &self.coordinates[row * self.dims..][..self.dims]
     }
 
+    #[inline(always)]
+    pub fn rows<const DIMS: usize>(&self) -> &'a [[T; DIMS]] {
+        self.coordinates.as_chunks().0
+    }
+
+    pub fn is_batched(&self) -> bool {
+        self.batch.is_some()
+    }
+
     /// Zero without a batch.
     #[inline(always)]
     pub fn item(&self, row: usize) -> i64 {

@@ -15,6 +15,10 @@ pub type Key = [i32; 4];
 /// The most keys to give at once. Their slots are fetched together.
 pub const BLOCK: usize = 256;
 pub const NONE: u32 = u32::MAX;
+/// At the least, so that most probes end at once.
+const SLOTS_PER_KEY: usize = 4;
+/// A table of this many stays in the second-level cache.
+const CACHED_SLOTS: usize = 1 << 17;
 
 #[inline(always)]
 pub fn hash(key: &Key) -> u64 {
@@ -24,93 +28,147 @@ pub fn hash(key: &Key) -> u64 {
     (second ^ second >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93)
 }
 
+#[inline(always)]
+fn after(slot: usize, slots: usize) -> usize {
+    if slot + 1 < slots { slot + 1 } else { 0 }
+}
+
+/// `held` has room after its `known` keys. Returns their new number.
+#[inline(always)]
+fn enter_block(
+    (slots, held, mut known): (&mut [u32], &mut [Key], usize),
+    keys: &[Key],
+    homes: &[u32],
+    numbers: &mut [u32],
+) -> usize {
+    for ((key, &home), result) in keys.iter().zip(homes).zip(numbers) {
+        // An empty slot leads to this copy. So no branch asks whether the key is new, which would
+        // often be mispredicted.
+        held[known] = *key;
+        let mut slot = home as usize;
+        let number = loop {
+            let number = slots[slot].min(known as u32);
+            if held[number as usize] == *key {
+                break number;
+            }
+            slot = after(slot, slots.len());
+        };
+        (slots[slot], *result) = (number, number);
+        known += usize::from(number as usize == known);
+    }
+    known
+}
+
 #[derive(Default)]
 pub struct Numbering {
     /// By number.
     pub keys: Vec<Key>,
-    /// Numbers, by linear probing. At most a third are in use, so that most probes end at once.
+    /// Numbers, by linear probing.
     slots: Vec<u32>,
 }
 
 impl Numbering {
-    #[inline(always)]
-    fn home(&self, key: &Key) -> usize {
-        (((hash(key) >> 32) * self.slots.len() as u64) >> 32) as usize
-    }
-
-    /// The slot that has a key, or else the empty one that it would take.
-    #[inline(always)]
-    fn probe(&self, key: &Key, mut slot: usize) -> usize {
-        while self.keys.get(self.slots[slot] as usize).is_some_and(|held| held != key) {
-            slot = if slot + 1 < self.slots.len() { slot + 1 } else { 0 };
-        }
-        slot
-    }
-
-    /// The homes of up to a `BLOCK` of keys, with what is there on its way to the cache.
+    /// The first slots of up to a `BLOCK` of keys, which are then on their way to the cache.
     #[inline(always)]
     fn homes(&self, keys: &[Key]) -> [u32; BLOCK] {
-        let mut homes = [0; BLOCK];
+        let (mut homes, length) = ([0; BLOCK], u64::from(self.slots.len() as u32));
         for (home, key) in homes.iter_mut().zip(keys) {
-            *home = self.home(key) as u32;
-            prefetch(&self.slots, *home as usize);
+            *home = (((hash(key) >> 32) * length) >> 32) as u32;
         }
-        if self.keys.len() > 1 << 15 {
-            for &home in &homes[..keys.len()] {
-                prefetch(
-                    &self.keys,
-                    self.slots[home as usize].wrapping_add(1).saturating_sub(1) as usize,
-                );
-            }
+        if self.slots.len() > CACHED_SLOTS {
+            homes[..keys.len()].iter().for_each(|&home| prefetch(&self.slots, home as usize));
         }
         homes
     }
 
+    #[inline(always)]
+    fn prefetch_keys(&self, homes: &[u32]) {
+        if self.keys.len() > CACHED_SLOTS / SLOTS_PER_KEY {
+            for &home in homes {
+                prefetch(&self.keys, (self.slots[home as usize] as usize).min(self.keys.len()));
+            }
+        }
+    }
+
+    fn has_room(&self, additional: usize) -> bool {
+        SLOTS_PER_KEY * (self.keys.len() + additional) < self.slots.len()
+    }
+
     pub fn reserve(&mut self, additional: usize) {
         make_room(&mut self.keys, additional);
-        let needed = 3 * (self.keys.len() + additional) + 1;
-        if needed <= self.slots.len() {
+        if self.has_room(additional) {
             return;
         }
-        self.slots = filled(needed.max(3 * self.slots.len()).min(u32::MAX as usize), NONE);
-        for number in 0..self.keys.len() {
-            self.keys.get(number + 16).inspect(|ahead| prefetch(&self.slots, self.home(ahead)));
-            let key = &self.keys[number];
-            let slot = self.probe(key, self.home(key));
-            self.slots[slot] = number as u32;
+        let needed = SLOTS_PER_KEY * (self.keys.len() + additional) + 1;
+        let length = needed.max(2 * self.slots.len()).min(u32::MAX as usize);
+        // The old ones go first, so that their memory serves again.
+        self.slots = Vec::new();
+        self.slots = filled(length, NONE);
+        for (keys, first) in self.keys.chunks(BLOCK).zip((0..).step_by(BLOCK)) {
+            for (number, &home) in (first..).zip(&self.homes(keys)[..keys.len()]) {
+                let mut slot = home as usize;
+                while self.slots[slot] != NONE {
+                    slot = after(slot, length);
+                }
+                self.slots[slot] = number;
+            }
+        }
+    }
+
+    /// Makes room for `next` more keys. If that means growing, it also does for the rest of a `total`,
+    /// at the rate of new keys among the first `done`, but only so far, since that rate often falls.
+    #[inline(always)]
+    pub fn expect(&mut self, next: usize, (done, total): (usize, usize)) {
+        if !self.has_room(next) {
+            let rest = if done == 0 {
+                total.min(16 * BLOCK)
+            } else {
+                self.keys.len() * (total - done).min(15 * done) / done
+            };
+            self.reserve(next + rest);
         }
     }
 
     /// Gives each key its number, and a new key the next.
+    #[inline(always)]
     pub fn enter(&mut self, keys: &[Key], numbers: &mut [u32]) {
         for (keys, numbers) in keys.chunks(BLOCK).zip(numbers.chunks_mut(BLOCK)) {
             self.reserve(keys.len());
-            for ((key, number), &home) in keys.iter().zip(numbers).zip(&self.homes(keys)) {
-                let slot = self.probe(key, home as usize);
-                if self.slots[slot] == NONE {
-                    self.slots[slot] = self.keys.len() as u32;
-                    self.keys.push(*key);
-                }
-                *number = self.slots[slot];
-            }
+            let (homes, known) = (self.homes(keys), self.keys.len());
+            self.prefetch_keys(&homes[..keys.len()]);
+            self.keys.resize(known + keys.len(), Key::default());
+            let known =
+                enter_block((&mut self.slots, &mut self.keys, known), keys, &homes, numbers);
+            self.keys.truncate(known);
         }
     }
 
     /// The numbers of up to a `BLOCK` of keys, or `NONE`. Some key must have been entered.
     pub fn find(&self, keys: &[Key]) -> impl Iterator<Item = u32> {
-        keys.iter()
-            .zip(self.homes(keys))
-            .map(|(key, home)| self.slots[self.probe(key, home as usize)])
+        let homes = self.homes(keys);
+        self.prefetch_keys(&homes[..keys.len()]);
+        keys.iter().zip(homes).map(|(key, home)| {
+            let mut slot = home as usize;
+            while self.keys.get(self.slots[slot] as usize).is_some_and(|held| held != key) {
+                slot = after(slot, self.slots.len());
+            }
+            self.slots[slot]
+        })
     }
 
     /// Fills `coords` and `batch` with the first keys, and any further rows with zeros.
     pub fn write_voxels(&self, [coords, batch]: &mut [Tensor; 2]) -> Result<()> {
-        let (dims, keys) =
-            (coords.shape()[1] as usize, self.keys.iter().chain(std::iter::repeat(&[0; 4])));
-        batch.as_mut_slice()?.iter_mut().zip(keys.clone()).for_each(|(item, key)| *item = key[3]);
-        for (coordinates, key) in coords.as_mut_slice::<i32>()?.chunks_exact_mut(dims).zip(keys) {
-            coordinates.iter_mut().zip(key).for_each(|(to, &from)| *to = from);
+        fn write<const DIMS: usize>(all: &mut [i32], keys: &[Key], first: usize) {
+            let (rows, _) = all.as_chunks_mut::<DIMS>();
+            let (used, unused) = rows.split_at_mut(keys.len().min(rows.len()));
+            used.iter_mut()
+                .zip(keys)
+                .for_each(|(row, key)| row.copy_from_slice(&key[first..][..DIMS]));
+            unused.fill([0; DIMS]);
         }
+        write::<1>(batch.as_mut_slice()?, &self.keys, 3);
+        let write = [write::<1>, write::<2>, write::<3>][coords.shape()[1] as usize - 1];
+        write(coords.as_mut_slice()?, &self.keys, 0);
         Ok(())
     }
 }

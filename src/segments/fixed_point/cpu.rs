@@ -2,13 +2,19 @@
 //! in fixed point. The first pass takes that sum, and leaves only the other rows to the second.
 
 use std::array::from_fn;
+use std::ops::Range;
 
 use anyhow::Result;
 
 use super::{INFINITY_BITS, MAX_CHANNELS, Scale, Stored};
-use crate::cpu::{Workers, filled, prefetch_row, vectorized};
+use crate::cpu::{LANES, Vectors, Workers, filled, make_room, prefetch_row, with_vectors};
 use crate::segments::{HostIndex, Index, Values};
 use crate::torch::TensorExt;
+
+/// The terms that are selected at once.
+const BLOCK: usize = 512;
+/// Their rows, and their places in the block.
+type Selected = [[u32; BLOCK + LANES]; 2];
 
 /// A row after the first pass.
 #[derive(Clone, Copy)]
@@ -73,7 +79,7 @@ fn sum_shares<const CHANNELS: usize>(
     counts: Option<&mut [u32]>,
     stored: Option<&Stored>,
 ) -> Result<()> {
-    let workers = Workers::new(index.length > 1 << 16)?;
+    let workers = Workers::new(index.length > 1 << 14)?;
     let share = index.limit.div_ceil(workers.count());
     let (buffer, sources) = match stored {
         Some(stored) => (stored.buffer.as_slice::<f32>()?, stored.sources.as_slice()?),
@@ -88,7 +94,12 @@ fn sum_shares<const CHANNELS: usize>(
     let mut counts = counts.map(|counts| counts.chunks_mut(share));
     let shares = result.as_chunks_mut().0.chunks_mut(share).zip((0..).step_by(share));
     let shares = shares.map(|share| (share, counts.as_mut().and_then(Iterator::next)));
-    workers.for_each(shares, |((result, first), counts)| terms.sum(first, result, counts));
+    workers.for_each(shares, |((result, first), counts)| {
+        with_vectors(
+            #[inline(always)]
+            |vectors| terms.sum(vectors, first, result, counts),
+        );
+    });
     Ok(())
 }
 
@@ -101,79 +112,133 @@ struct Terms<'a, const CHANNELS: usize> {
 }
 
 impl<const CHANNELS: usize> Terms<'_, CHANNELS> {
-    /// Calls `add` with each term of the `wanted` rows from `first` on, which it numbers from 0.
+    /// Lists the terms of a block whose rows are among the `rows` from `first`, and returns their number.
     #[inline(always)]
-    fn visit<T>(
+    fn select(
         &self,
-        first: usize,
-        totals: &mut [T],
-        wanted: impl Fn(usize) -> bool,
-        mut add: impl FnMut(&mut [T], usize, &[f32; CHANNELS]),
+        vectors: Vectors,
+        block: Range<usize>,
+        rows: &Range<usize>,
+        own: &mut Selected,
+    ) -> usize {
+        let mut entries = [u32::MAX; BLOCK];
+        self.index.narrowed(block.clone(), &mut entries);
+        let mut count = 0;
+        for (entries, start) in entries.as_chunks::<LANES>().0.iter().zip((0..).step_by(LANES)) {
+            let mask = !vectors.outside(entries, rows.start as u32, rows.len() as u32) as u16;
+            let columns = [
+                entries.map(|row| row.wrapping_sub(rows.start as u32)),
+                from_fn(|lane| start + lane as u32),
+            ];
+            for (column, list) in columns.iter().zip(&mut *own) {
+                vectors.compress(
+                    column,
+                    mask,
+                    list[count..].first_chunk_mut().expect("spare room"),
+                );
+            }
+            count += mask.count_ones() as usize;
+        }
+        count
+    }
+
+    /// Calls `add` with each term of some rows, which it numbers from 0, and `prepare` with a later row.
+    #[inline(always)]
+    fn visit<S: ?Sized>(
+        &self,
+        (vectors, rows): (Vectors, &Range<usize>),
+        state: &mut S,
+        prepare: impl Fn(&S, usize),
+        add: impl Fn(&mut S, usize, &[f32; CHANNELS]),
     ) {
-        const BLOCK: usize = 512;
-        for (row, &source) in self.sources.iter().skip(first).enumerate() {
-            if let Some(values) = self.buffer.get(source as usize).filter(|_| wanted(row)) {
-                add(totals, row, values);
+        for (row, &source) in self.sources.iter().skip(rows.start).take(rows.len()).enumerate() {
+            if let Some(values) = self.buffer.get(source as usize) {
+                add(state, row, values);
             }
         }
         // Listed first, since a branch on each term would often be mispredicted.
-        let mut own = [[0u32; 2]; BLOCK];
+        let mut own = [[0; BLOCK + LANES]; 2];
         for (values, start) in self.values.chunks(BLOCK).zip((0..).step_by(BLOCK)) {
-            let mut count = 0;
-            for offset in 0..values.len() {
-                let row = self.index.at(start + offset).wrapping_sub(first);
-                own[count % BLOCK] = [row as u32, offset as u32];
-                count += usize::from(wanted(row));
-            }
-            for (place, &[row, offset]) in own[..count].iter().enumerate() {
-                prefetch_row(totals, own[(place + 16) % BLOCK][0] as usize, 1);
-                add(totals, row as usize, &values[offset as usize]);
+            let count = self.select(vectors, start..start + values.len(), rows, &mut own);
+            let [own_rows, offsets] = &own;
+            for ((&row, &offset), &later) in
+                own_rows[..count].iter().zip(offsets).zip(&own_rows[LANES..])
+            {
+                prepare(state, later as usize);
+                add(state, row as usize, &values[offset as usize]);
             }
         }
     }
 
-    fn sum(&self, first: usize, result: &mut [[f32; CHANNELS]], mut counts: Option<&mut [u32]>) {
-        let (rows, is_mean) = (result.len(), counts.is_some());
-        let mut tallies = filled(rows, Tally::<CHANNELS>::EMPTY);
-        vectorized(
+    #[inline(always)]
+    fn sum(
+        &self,
+        vectors: Vectors,
+        first: usize,
+        result: &mut [[f32; CHANNELS]],
+        counts: Option<&mut [u32]>,
+    ) {
+        let (rows, is_mean) = (first..first + result.len(), counts.is_some());
+        let mut tallies = filled(rows.len(), Tally::<CHANNELS>::EMPTY);
+        self.visit(
+            (vectors, &rows),
+            &mut tallies[..],
             #[inline(always)]
-            || {
-                self.visit(
-                    first,
-                    &mut tallies,
-                    |row| row < rows,
-                    #[inline(always)]
-                    |tallies, row, values| tallies[row].add(values),
-                )
+            |tallies, row| prefetch_row(tallies, row, 1),
+            #[inline(always)]
+            |tallies, row, values| tallies[row].add(values),
+        );
+        let mut inexact = Vec::new();
+        for (row, (tally, result)) in tallies.iter().zip(&mut *result).enumerate() {
+            let divisor = if is_mean { f64::from(tally.count.max(1)) } else { 1.0 };
+            *result = tally.sums.map(|sum| (sum / divisor) as f32);
+            if !tally.is_exact() {
+                make_room(&mut inexact, 1);
+                inexact.push(row);
+            }
+        }
+        counts.into_iter().flatten().zip(&tallies).for_each(|(count, tally)| *count = tally.count);
+        if let [lowest, .., highest] | [lowest @ highest] = inexact[..] {
+            let rows = first + lowest..first + highest + 1;
+            inexact.iter_mut().for_each(|row| *row -= lowest);
+            self.sum_again(
+                (vectors, &rows),
+                &inexact,
+                &tallies[lowest..],
+                &mut result[lowest..],
+                is_mean,
+            );
+        }
+    }
+
+    /// Sums the `inexact` ones of some rows in fixed point.
+    #[inline(always)]
+    fn sum_again(
+        &self,
+        (vectors, rows): (Vectors, &Range<usize>),
+        inexact: &[usize],
+        tallies: &[Tally<CHANNELS>],
+        result: &mut [[f32; CHANNELS]],
+        is_mean: bool,
+    ) {
+        let (mut places, mut totals) =
+            (filled(rows.len(), u32::MAX), filled(inexact.len(), [[0i64; 2]; CHANNELS]));
+        inexact.iter().zip(0..).for_each(|(&row, place)| places[row] = place);
+        self.visit(
+            (vectors, rows),
+            &mut totals[..],
+            |_, _| {},
+            #[inline(always)]
+            |totals, row, values| {
+                let Some(totals) = totals.get_mut(places[row] as usize) else { return };
+                for (channel, total) in totals.iter_mut().enumerate() {
+                    let [whole, fraction] = tallies[row].scale(channel).term(values[channel]);
+                    *total = [total[0] + whole, total[1] + fraction];
+                }
             },
         );
-        // The place of each inexact row's totals, and past the last row one more that is none.
-        let (mut places, mut inexact) = (filled(rows + 1, u32::MAX), 0);
-        for (row, (tally, result)) in tallies.iter().zip(&mut *result).enumerate() {
-            let divisor = f64::from(tally.count.max(1));
-            *result = tally.sums.map(|sum| if is_mean { sum / divisor } else { sum } as f32);
-            if let Some(counts) = &mut counts {
-                counts[row] = tally.count;
-            }
-            if !tally.is_exact() {
-                (places[row], inexact) = (inexact, inexact + 1);
-            }
-        }
-        if inexact == 0 {
-            return;
-        }
-        let mut totals = filled(inexact as usize, [[0i64; 2]; CHANNELS]);
-        let is_inexact = |row: usize| places[row.min(rows)] != u32::MAX;
-        self.visit(first, &mut tallies, is_inexact, |tallies, row, values| {
-            for (channel, total) in totals[places[row] as usize].iter_mut().enumerate() {
-                let [whole, fraction] = tallies[row].scale(channel).term(values[channel]);
-                *total = [total[0] + whole, total[1] + fraction];
-            }
-        });
-        for ((tally, result), &place) in tallies.iter().zip(result).zip(&places) {
-            if let Some(totals) = totals.get(place as usize) {
-                *result = from_fn(|i| tally.scale(i).result(totals[i], is_mean));
-            }
+        for (&row, totals) in inexact.iter().zip(totals) {
+            result[row] = from_fn(|i| tallies[row].scale(i).result(totals[i], is_mean));
         }
     }
 }

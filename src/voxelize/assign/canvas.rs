@@ -12,8 +12,6 @@ use crate::voxelize::input::Input;
 const WHOLE_LIMIT: f64 = (1u64 << 53) as f64;
 /// An extent this close to a whole number of voxels, relatively, is that number.
 const TOLERANCE: f64 = 1e-6;
-/// Beyond int32, and within what `floored_within` takes.
-const FAR: f32 = 1e10;
 
 kernel_struct! {
     pub struct Canvas {
@@ -83,30 +81,50 @@ impl Canvas {
     }
 }
 
+/// Where a coordinate lies along one axis.
+pub struct Place {
+    /// Any number unless both flags are set.
+    pub voxel: i32,
+    /// Whether it is finite and on the canvas.
+    pub is_in: bool,
+    /// Whether int32 holds its voxel.
+    pub fits: bool,
+}
+
 pub trait Coordinate: Pod + Sync {
-    /// `None` outside the canvas, or if it is not finite.
-    fn voxel(self, canvas: &Canvas, axis: usize) -> Option<i64>;
+    fn place(self, canvas: &Canvas, axis: usize) -> Place;
 }
 
 macro_rules! coordinates {
     ($($float:ty, $integer:ty;)*) => {$(
         impl Coordinate for $float {
+            /// It has no branch, so that a loop over points takes whole vectors.
             #[inline(always)]
-            fn voxel(self, canvas: &Canvas, axis: usize) -> Option<i64> {
+            fn place(self, canvas: &Canvas, axis: usize) -> Place {
                 let (low, high) = (Self::of(canvas.low[axis]), Self::of(canvas.high[axis]));
-                let is_in = if canvas.is_bounded { low <= self && self < high } else { self.is_finite() };
-                let voxel = ((self - low) / Self::of(canvas.voxel_size[axis])).floored_within(FAR);
-                is_in.then_some(voxel.min(canvas.last[axis]))
+                let (least, end) = if canvas.is_bounded { (low, high) } else { (Self::MIN, Self::INFINITY) };
+                let voxel = ((self - low) / Self::of(canvas.voxel_size[axis])).floor();
+                let (is_above_least, is_below_end) = (voxel >= i32::MIN as Self, voxel < -(i32::MIN as Self));
+                let within = if is_above_least & is_below_end { voxel } else { 0.0 };
+                // SAFETY: it is a whole number that int32 holds.
+                let voxel: i32 = unsafe { within.to_int_unchecked() };
+                let last = i32::try_from(canvas.last[axis]);
+                Place {
+                    voxel: if is_below_end { voxel } else { i32::MAX }.min(last.unwrap_or(i32::MAX)),
+                    is_in: (least <= self) & (self < end),
+                    fits: is_above_least & (is_below_end | last.is_ok()),
+                }
             }
         }
 
         impl Coordinate for $integer {
             #[inline(always)]
-            fn voxel(self, canvas: &Canvas, axis: usize) -> Option<i64> {
+            fn place(self, canvas: &Canvas, axis: usize) -> Place {
                 let (low, high) = (canvas.low[axis] as i64, canvas.high[axis] as i64);
                 let value = i64::from(self);
-                (!canvas.is_bounded || (low..high).contains(&value))
-                    .then(|| (value - low).div_euclid(canvas.voxel_size[axis] as i64))
+                let voxel = value.wrapping_sub(low).div_euclid(canvas.voxel_size[axis] as i64);
+                let is_in = !canvas.is_bounded || (low..high).contains(&value);
+                Place { voxel: voxel as i32, is_in, fits: i32::try_from(voxel).is_ok() }
             }
         }
     )*};

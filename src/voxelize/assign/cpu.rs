@@ -1,17 +1,55 @@
 //! Each thread numbers the voxels of one stretch of the points. Those numberings are then merged, in
 //! order, into the first.
 
+use std::ops::Range;
+
 use anyhow::Result;
 
-use super::canvas::{Canvas, Coordinate};
+use super::canvas::{Canvas, Coordinate, Place};
 use super::{Assigned, Task, Voxels};
-use crate::cpu::{Workers, filled, make_room, vectorized};
+use crate::cpu::{Workers, filled, make_room, with_vectors};
 use crate::torch::TensorExt;
 use crate::voxelize::input::HostInput;
 use crate::voxelize::numbering::{BLOCK, Key, NONE, Numbering};
 
 /// The fewest points of a stretch.
 const STRETCH: usize = 1 << 14;
+
+/// Why a point has no voxel.
+const OUTSIDE: u32 = 1;
+const BEYOND: u32 = 2;
+
+/// Some consecutive points.
+struct Block {
+    keys: [Key; BLOCK],
+    faults: [u32; BLOCK],
+}
+
+impl Block {
+    #[inline(always)]
+    fn place<T: Coordinate, const DIMS: usize>(
+        &mut self,
+        points: &HostInput<T>,
+        canvas: &Canvas,
+        rows: Range<usize>,
+    ) {
+        let (canvas, coordinates) = (*canvas, &points.rows::<DIMS>()[rows.clone()]);
+        for ((key, faults), point) in self.keys.iter_mut().zip(&mut self.faults).zip(coordinates) {
+            (*key, *faults) = Default::default();
+            for axis in 0..DIMS {
+                let Place { voxel, is_in, fits } = point[axis].place(&canvas, axis);
+                key[axis] = voxel;
+                *faults |= (u32::from(!is_in) * OUTSIDE) | (u32::from(!fits) * BEYOND);
+            }
+        }
+        if points.is_batched() {
+            for ((key, faults), row) in self.keys.iter_mut().zip(&mut self.faults).zip(rows) {
+                key[3] = points.item(row) as i32;
+                *faults |= u32::from(i64::from(key[3]) != points.item(row)) * BEYOND;
+            }
+        }
+    }
+}
 
 #[derive(Default)]
 struct Stretch {
@@ -31,34 +69,41 @@ impl Stretch {
         first: usize,
         inverse: &mut [u32],
     ) {
-        let (mut keys, mut offsets, mut numbers) =
-            ([Key::default(); BLOCK], [0u16; BLOCK], [0; BLOCK]);
-        for (inverse, start) in inverse.chunks_mut(BLOCK).zip((first..).step_by(BLOCK)) {
-            let mut count = 0;
-            for offset in 0..inverse.len() {
-                let (point, mut is_in) = (&points.row(start + offset)[..DIMS], true);
-                let mut wide = [0, 0, 0, points.item(start + offset)];
-                for (axis, coordinate) in point.iter().enumerate() {
-                    let voxel = coordinate.voxel(canvas, axis);
-                    (wide[axis], is_in) = (voxel.unwrap_or(0), is_in & voxel.is_some());
-                }
-                let fits =
-                    wide.iter().fold(true, |fits, &part| fits & (i64::from(part as i32) == part));
-                if is_in && !fits {
-                    self.first_beyond.get_or_insert(start + offset);
-                }
-                (keys[count], offsets[count]) = (wide.map(|part| part as i32), offset as u16);
-                count += usize::from(is_in & fits);
+        let mut block = Block { keys: [Key::default(); BLOCK], faults: [0; BLOCK] };
+        let total = inverse.len();
+        for (inverse, done) in inverse.chunks_mut(BLOCK).zip((0..).step_by(BLOCK)) {
+            let (start, length) = (first + done, inverse.len());
+            block.place::<T, DIMS>(points, canvas, start..start + length);
+            self.voxels.expect(length, (done, total));
+            let faults = &block.faults[..length];
+            if faults.iter().fold(0, |all, fault| all | fault) == 0 {
+                self.enter(&block.keys[..length], inverse);
+                continue;
             }
-            self.voxels.enter(&keys[..count], &mut numbers);
-            make_room(&mut self.counts, count);
-            self.counts.resize(self.voxels.keys.len(), 0);
-            inverse.fill(NONE);
-            for (&offset, &number) in offsets[..count].iter().zip(&numbers) {
-                inverse[usize::from(offset)] = number;
-                self.counts[number as usize] += 1;
+            let beyond = faults.iter().position(|&fault| fault == BEYOND);
+            self.first_beyond = self.first_beyond.or(beyond.map(|offset| start + offset));
+            let (mut count, mut numbers) = (0, [0; BLOCK]);
+            for (offset, &fault) in faults.iter().enumerate() {
+                block.keys[count] = block.keys[offset];
+                count += usize::from(fault == 0);
+            }
+            self.enter(&block.keys[..count], &mut numbers[..count]);
+            count = 0;
+            for (number, &fault) in inverse.iter_mut().zip(faults) {
+                *number = if fault == 0 { numbers[count] } else { NONE };
+                count += usize::from(fault == 0);
             }
         }
+    }
+
+    #[inline(always)]
+    fn enter(&mut self, keys: &[Key], numbers: &mut [u32]) {
+        self.voxels.enter(keys, numbers);
+        let (length, room) =
+            (self.voxels.keys.len(), self.voxels.keys.capacity() - self.counts.len());
+        make_room(&mut self.counts, room);
+        self.counts.resize(length, 0);
+        numbers.iter().for_each(|&number| self.counts[number as usize] += 1);
     }
 }
 
@@ -73,9 +118,9 @@ pub fn assign<T: Coordinate>(task: &Task) -> Result<Assigned> {
     workers.for_each(tasks, |((shared, inverse), first)| {
         // A local one shares no cache line with another thread's.
         let mut own = Stretch::default();
-        vectorized(
+        with_vectors(
             #[inline(always)]
-            || match dims {
+            |_| match dims {
                 1 => own.number::<T, 1>(&points, &canvas, first, inverse),
                 2 => own.number::<T, 2>(&points, &canvas, first, inverse),
                 _ => own.number::<T, 3>(&points, &canvas, first, inverse),

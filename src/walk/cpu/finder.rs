@@ -64,8 +64,11 @@ impl<'a, T: Coordinate> Finder<'a, T> {
         // Where points are sparse, this one look is all that tiles cost.
         let last = first.position + FEWEST_IN_TILE - 1;
         if last < self.end {
-            let (point, most) = (self.walk.place_at(last).0, [T::of(TILE_SHAPES[0].1) * cell, cell, cell]);
-            if (0..3).fold(true, |all, axis| all & ((point[axis] - first.point[axis]).abs() <= most[axis])) {
+            let (point, most) =
+                (self.walk.place_at(last).0, [T::of(TILE_SHAPES[0].1) * cell, cell, cell]);
+            if (0..3).fold(true, |all, axis| {
+                all & ((point[axis] - first.point[axis]).abs() <= most[axis])
+            }) {
                 self.load_tile(first, cell);
             }
         }
@@ -128,7 +131,8 @@ impl<'a, T: Coordinate> Finder<'a, T> {
     /// returns true.
     #[inline(always)]
     pub fn visit(&mut self, query: &Query<T>, mut take: impl FnMut(u32, &[u32]) -> bool) {
-        let (mut left, mut view) = (self.noted.take().filter(|_| !self.is_in_trusted_tile(query)), 0);
+        let (mut left, mut view) =
+            (self.noted.take().filter(|_| !self.is_in_trusted_tile(query)), 0);
         let views = if left.is_some() { 0 } else { self.walk.views(query) };
         let mut goes_on = true;
         // One call of `take`, so that it is inlined once.
@@ -226,7 +230,8 @@ impl<'a, T: Coordinate> Finder<'a, T> {
             }
             runs.truncate(kept);
         } else if query.own_slot != NO_SLOT
-            && let Some(run) = runs.iter().position(|run| (run[0]..run[1]).contains(&query.own_slot))
+            && let Some(run) =
+                runs.iter().position(|run| (run[0]..run[1]).contains(&query.own_slot))
         {
             let after = [query.own_slot + 1, std::mem::replace(&mut runs[run][1], query.own_slot)];
             runs.insert(run + 1, after);

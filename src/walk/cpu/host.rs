@@ -133,6 +133,9 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
     #[inline(always)]
     pub fn query_at(&self, position: usize) -> Query<T> {
         let (index, (point, item)) = (self.index_at(position), self.place_at(position));
+        if let Some(space) = &self.space {
+            space.prepare(self.index_at(position + 8));
+        }
         let radius = self.query_radii.get(index).copied().unwrap_or(T::of(self.ball.radius));
         let limit = if self.query_radii.is_empty() && self.point_radii.is_empty() {
             T::of(self.ball.limit)

@@ -93,6 +93,9 @@ pub trait HostSpace<T: Real>: Sync {
         1
     }
 
+    /// Starts loading what the other methods read of a query.
+    fn prepare(&self, _index: usize) {}
+
     /// Moves a query from where it is to one of its views.
     fn look(&self, _view: u32, _query: &mut Query<T>) {}
 

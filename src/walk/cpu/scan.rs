@@ -7,8 +7,8 @@ use crate::walk::Metric;
 use crate::walk::records::{GROUP, HostRecords, Record};
 
 #[inline(always)]
-pub fn group_at<'a, T>(records: &HostRecords<'a, T>, first: u32) -> &'a [Record<T>; GROUP as usize] {
-    records.records[first as usize..].first_chunk().expect("spare records")
+pub fn group_at<T>(records: &[Record<T>], first: u32) -> &[Record<T>; GROUP as usize] {
+    records[first as usize..].first_chunk().expect("spare records")
 }
 
 /// What differs between the float types in a search.
@@ -170,7 +170,7 @@ impl Scanner {
             self.ensure_room(room);
             let collected = &mut self.hits[..];
             for &[first, end] in &self.queue[..queued] {
-                let [x, y, z, _] = vectors.transposed(group_at(records, first).each_ref());
+                let [x, y, z, _] = vectors.transposed(group_at(records.records, first).each_ref());
                 let in_run = (1u32 << (end - first).min(GROUP)) - 1;
                 let hits = (test.hits(vectors, [&x, &y, &z]) & in_run) as u8;
                 if COLLECT {

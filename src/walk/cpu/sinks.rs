@@ -13,8 +13,7 @@ use crate::cpu::{Scattered, make_room};
 use crate::torch::{TensorExt, empty};
 use crate::walk::records::index_of;
 use crate::walk::{
-    Cap, Counting, Keeping, Listing, Lists, Lowest, Order, PairLimit, Report, Source,
-    Space, Walk,
+    Cap, Counting, Keeping, Listing, Lists, Lowest, Order, PairLimit, Report, Source, Space, Walk,
 };
 
 pub fn order_queries<T: Coordinate>(

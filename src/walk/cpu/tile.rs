@@ -1,15 +1,16 @@
 //! The inner loop for queries that lie close together: their candidates are listed once, and copied
 //! by axis. Each query then tests whole vectors, with no run to find and no branch to mispredict.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
 use super::scan::{Test, group_at};
 use super::{NO_SLOT, Query, Run};
-use crate::cpu::{LANES, Vectors, make_room, with_vectors};
+use crate::cpu::{LANES, Vectors, make_room, prefetch_row, with_vectors};
 use crate::points::Real;
-use crate::walk::records::{GROUP, HostRecords};
+use crate::walk::records::{GROUP, HostRecords, Record};
 
 /// No load of these crosses a cache line.
 #[derive(Clone, Copy)]
@@ -56,29 +57,14 @@ impl<T: Real> Tile<T> {
         self.vectors = length.div_ceil(LANES);
         // A run's last group is copied whole.
         let room = self.vectors + 1;
-        let mut axes = self.axes.each_mut().map(|all| column(all, room));
+        let [x, y, z] = self.axes.each_mut().map(|all| column(all, room));
         let [slots, indices] = self.labels.each_mut().map(|all| column(all, room));
         column(&mut self.hits, room);
         with_vectors(
             #[inline(always)]
-            |vectors| {
-                let mut start = 0;
-                for &[begin, end] in runs {
-                    for first in (begin..end).step_by(GROUP as usize) {
-                        let place = start + (first - begin) as usize;
-                        let places = place..place + GROUP as usize;
-                        let columns = vectors.transposed(group_at(records, first).each_ref());
-                        for (axis, values) in axes.iter_mut().zip(&columns) {
-                            axis[places.clone()].copy_from_slice(values);
-                        }
-                        let own: [u32; GROUP as usize] = std::array::from_fn(|i| first + i as u32);
-                        slots[places.clone()].copy_from_slice(&own);
-                        indices[places].copy_from_slice(&columns[3].map(|it| it.bits() as u32));
-                    }
-                    start += (end - begin) as usize;
-                }
-            },
+            |vectors| copy_runs(vectors, records.records, runs, [x, y, z], [slots, indices]),
         );
+        let mut axes = [x, y, z];
         axes.iter_mut().for_each(|axis| axis[length..][..LANES].fill(T::nan()));
         if !records.items.is_empty() {
             for (place, &slot) in slots[..length].iter().enumerate() {
@@ -90,52 +76,87 @@ impl<T: Real> Tile<T> {
     }
 
     pub fn count(&self, query: &Query<T>, test: Test<T>) -> usize {
-        self.scan(query, test, |_, _, _, _| {})
+        test.specialized(
+            #[inline(always)]
+            |vectors, test| self.scan(vectors, (hidden(query), test), None),
+        )
     }
 
+    #[inline(always)]
     pub fn collect(&mut self, query: &Query<T>, test: Test<T>, label: Label) -> &mut [u32] {
         let mut hits = std::mem::take(&mut self.hits);
-        let (labels, all) = (&self.labels[label as usize][..self.vectors], cast_slice_mut(&mut hits));
-        let found = self.scan(
-            query,
-            test,
+        let found = test.specialized(
             #[inline(always)]
-            move |vectors, number, mask, found| {
-                let room = all[found..].first_chunk_mut().expect("a spare vector");
-                vectors.compress(&labels[number].0, mask, room);
+            |vectors, test| {
+                self.scan(vectors, (hidden(query), test), Some((label, cast_slice_mut(&mut hits))))
             },
         );
         self.hits = hits;
         &mut cast_slice_mut(&mut self.hits)[..found]
     }
 
-    /// Counts the hits. `take` is given each vector's number and mask, and the hits before it.
+    /// Counts the hits, and lists their labels if it is given room.
     #[inline(always)]
     fn scan(
         &self,
-        query: &Query<T>,
-        test: Test<T>,
-        mut take: impl FnMut(Vectors, usize, u16, usize),
+        vectors: Vectors,
+        (hidden, test): (Range<u32>, Test<T>),
+        mut list: Option<(Label, &mut [u32])>,
     ) -> usize {
-        let Range { start, end } = match query.own_slot {
-            NO_SLOT => 0..query.first_slot,
-            own => own..own + 1,
-        };
-        test.specialized(
-            #[inline(always)]
-            move |vectors, test| {
-                let [x, y, z] = self.axes.each_ref().map(|all| &all[..self.vectors]);
-                let (slots, mut found) = (&self.labels[Label::Slot as usize][..self.vectors], 0);
-                for number in 0..self.vectors {
-                    let mut mask = test.hits(vectors, [&x[number].0, &y[number].0, &z[number].0]);
-                    if start != end {
-                        mask &= vectors.outside(&slots[number].0, start, end - start);
-                    }
-                    take(vectors, number, mask as u16, found);
-                    found += mask.count_ones() as usize;
-                }
-                found
-            },
-        )
+        let [x, y, z] = self.axes.each_ref().map(|all| &all[..self.vectors]);
+        let [slots, labels] = [Label::Slot, list.as_ref().map_or(Label::Slot, |it| it.0)]
+            .map(|label| &self.labels[label as usize][..self.vectors]);
+        let mut found = 0;
+        for number in 0..x.len() {
+            let mut mask = test.hits(vectors, [&x[number].0, &y[number].0, &z[number].0]);
+            if !hidden.is_empty() {
+                mask &= vectors.outside(&slots[number].0, hidden.start, hidden.end - hidden.start);
+            }
+            if let Some((_, hits)) = &mut list {
+                let room = hits[found..].first_chunk_mut().expect("a spare vector");
+                vectors.compress(&labels[number].0, mask as u16, room);
+            }
+            found += mask.count_ones() as usize;
+        }
+        found
+    }
+}
+
+#[inline(always)]
+fn copy_runs<T: Real>(
+    vectors: Vectors,
+    records: &[Record<T>],
+    runs: &[Run],
+    axes: [&mut [T]; 3],
+    labels: [&mut [u32]; 2],
+) {
+    const WIDTH: usize = GROUP as usize;
+    // With one length, one check serves them all.
+    let room = axes[0].len();
+    let ([x, y, z], [slots, indices]) =
+        (axes.map(|it| &mut it[..room]), labels.map(|it| &mut it[..room]));
+    let mut start = 0;
+    for &[begin, end] in runs {
+        for first in (begin..end).step_by(WIDTH) {
+            let place = start + (first - begin) as usize;
+            let columns = vectors.transposed(group_at(records, first).each_ref());
+            x[place..][..WIDTH].copy_from_slice(&columns[0]);
+            y[place..][..WIDTH].copy_from_slice(&columns[1]);
+            z[place..][..WIDTH].copy_from_slice(&columns[2]);
+            indices[place..][..WIDTH].copy_from_slice(&columns[3].map(|it| it.bits() as u32));
+            slots[place..][..WIDTH].copy_from_slice(&from_fn::<_, WIDTH, _>(|i| first + i as u32));
+        }
+        // The next tile goes on along the same rows.
+        prefetch_row(records, end as usize + 4, 16);
+        start += (end - begin) as usize;
+    }
+}
+
+/// The slots that a query excludes.
+#[inline(always)]
+fn hidden<T>(query: &Query<T>) -> Range<u32> {
+    match query.own_slot {
+        NO_SLOT => 0..query.first_slot,
+        own => own..own + 1,
     }
 }
