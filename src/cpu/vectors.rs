@@ -114,11 +114,28 @@ impl Vectors {
         }
     }
 
-    /// The columns of 8 rows, bit for bit.
+    /// The sum of the first `count` terms, in an order that depends only on that number. It reads up
+    /// to 7 more.
     #[inline(always)]
-    pub fn transposed<T: Real>(self, rows: [&[T; 4]; 8]) -> [[T; 8]; 4] {
-        try_x86!(self, transposed(rows));
-        from_fn(|column| rows.map(|row| row[column]))
+    pub fn sum<T: Real>(self, terms: &[T], count: usize) -> T {
+        let terms = &terms.as_chunks::<8>().0[..count.div_ceil(8)];
+        try_x86!(self, sum(terms, count));
+        let mut lanes = [T::zero(); 8];
+        for (number, &term) in terms.as_flattened()[..count].iter().enumerate() {
+            lanes[number % 8] = lanes[number % 8] + term;
+        }
+        let [a, b, c, d, e, f, g, h] = lanes;
+        ((a + e) + (c + g)) + ((b + f) + (d + h))
+    }
+
+    /// The offsets of 8 points from `origin`, by axis, and the low word of each one's fourth number.
+    #[inline(always)]
+    pub fn unpack<T: Real>(self, points: [&[T; 4]; 8], origin: [T; 3]) -> ([[T; 8]; 3], [u32; 8]) {
+        try_x86!(self, unpack(points, origin));
+        (
+            from_fn(|axis| points.map(|it| it[axis] - origin[axis])),
+            points.map(|it| it[3].bits() as u32),
+        )
     }
 }
 
@@ -147,9 +164,19 @@ mod tests {
             let length = mask.count_ones() as usize;
             assert_eq!(kept[0][..length], kept[1][..length]);
 
-            let rows: [[T; 4]; 8] = from_fn(|i| from_fn(|j| T::with_bits((seed + 4 * i + j) as _)));
-            let columns = [vectors, plain].map(|it| it.transposed(rows.each_ref()));
-            assert_eq!(bytemuck::bytes_of(&columns[0]), bytemuck::bytes_of(&columns[1]));
+            let mut terms: [T; 48] = from_fn(|i| T::of(((seed + i) as f64).sin()));
+            terms[seed % 41..].fill(T::nan());
+            assert!(vectors.sum(&terms, seed % 41) == plain.sum(&terms, seed % 41));
+
+            let points: [[T; 4]; 8] = from_fn(|i| {
+                let at = |axis| T::of((seed + 3 * i + axis) as f64 / 7.0);
+                [at(0), at(1), at(2), T::with_bits((seed * i) as u64)]
+            });
+            let origin = [1.0, 2.5, -3.0].map(T::of);
+            assert!(
+                vectors.unpack(points.each_ref(), origin)
+                    == plain.unpack(points.each_ref(), origin)
+            );
         }
     }
 

@@ -236,12 +236,14 @@ impl<'a, T: Real> Block<'a, T> {
         let (records, centre, last) = (walk.records.records, query.point, slots.len() - 1);
         for first in (0..slots.len()).step_by(8) {
             let rows = std::array::from_fn(|i| &records[slots[last.min(first + i)] as usize]);
-            let (columns, place) = (vectors.transposed(rows), pairs.start + first);
-            for axis in 0..3 {
-                let offsets = columns[axis].map(|it| T::of((it - centre[axis]).widened()));
-                self.offsets[axis][place..][..8].copy_from_slice(&offsets);
-            }
-            self.others[place..][..8].copy_from_slice(&columns[3].map(|it| it.bits() as u32));
+            let ((offsets, others), place) = (vectors.unpack(rows, centre), pairs.start + first);
+            // The compiler would take a conversion to the same type apart into single numbers.
+            let offsets: [[T; 8]; 3] = bytemuck::try_cast(offsets)
+                .unwrap_or_else(|_| offsets.map(|it| it.map(|it| T::of(it.widened()))));
+            self.offsets[0][place..][..8].copy_from_slice(&offsets[0]);
+            self.offsets[1][place..][..8].copy_from_slice(&offsets[1]);
+            self.offsets[2][place..][..8].copy_from_slice(&offsets[2]);
+            self.others[place..][..8].copy_from_slice(&others);
         }
         // Rows are in the caller's order, so each is at a random place.
         for &table in &self.steps.gathered {
@@ -265,12 +267,12 @@ impl<'a, T: Real> Block<'a, T> {
     fn flush(&mut self) {
         with_vectors(
             #[inline(always)]
-            |_| {
+            |vectors| {
                 for (&node, &to) in self.pass.nodes.iter().zip(&self.steps.registers) {
                     self.evaluate(node, to);
                 }
                 for &(place, id) in &self.pass.outputs {
-                    self.reduce(place, self.steps.registers[id as usize]);
+                    self.reduce(vectors, place, self.steps.registers[id as usize]);
                 }
             },
         );
@@ -319,11 +321,11 @@ impl<'a, T: Real> Block<'a, T> {
     }
 
     #[inline(always)]
-    fn reduce(&mut self, (table, at): Place, from: usize) {
+    fn reduce(&mut self, vectors: Vectors, (table, at): Place, from: usize) {
         let Registers { reals, integers } = &self.registers;
         match at {
             At::Fixed(place) => {
-                self.param_sums[place as usize] += sum_of(&reals[from], 0..self.count).widened()
+                self.param_sums[place as usize] += vectors.sum(&reals[from], self.count).widened()
             }
             At::Computed(address) => {
                 let places = &integers[self.steps.registers[address as usize]][..self.count];
@@ -348,7 +350,7 @@ impl<'a, T: Real> Block<'a, T> {
                     (table, column),
                     &reals[from],
                     #[inline(always)]
-                    |sum, terms, pairs| sum + sum_of(terms, pairs),
+                    |sum, terms, pairs| sum + vectors.sum(&terms[pairs.start..], pairs.len()),
                 );
             }
         }
@@ -390,22 +392,4 @@ impl<'a, T: Real> Block<'a, T> {
             }
         }
     }
-}
-
-/// In an order that depends only on their number.
-#[inline(always)]
-fn sum_of<T: Real>(terms: &[T; BLOCK], pairs: Range<usize>) -> T {
-    let mut lanes = [T::zero(); LANES];
-    for first in pairs.clone().step_by(LANES) {
-        let (some, left) = (&terms[first..][..LANES], (pairs.end - first) as u32);
-        for lane in 0..LANES {
-            lanes[lane] = lanes[lane] + if (lane as u32) < left { some[lane] } else { T::zero() };
-        }
-    }
-    for width in [8, 4, 2, 1] {
-        for lane in 0..width {
-            lanes[lane] = lanes[lane] + lanes[lane + width];
-        }
-    }
-    lanes[0]
 }

@@ -6,15 +6,15 @@ use anyhow::Result;
 use bytemuck::Pod;
 use tch::{Device, Kind, Tensor};
 
-use super::lattice::{Shift, Vector, dot};
+use super::lattice::{Neighbor, Shift, Vector, dot};
 use super::space::HostPeriodic;
 use super::{Pairs, Periodic, Plan};
 use crate::cells::Cells;
-use crate::cpu::{Scattered, make_room};
+use crate::cpu::{Scattered, make_room, prefetch, vectorized};
 use crate::points::{Cloud, Real};
 use crate::torch::{TensorExt, empty};
 use crate::walk::cpu::{Counted, Finder, HostWalk, Query, keep_least};
-use crate::walk::records::index_of;
+use crate::walk::records::{GROUP, index_of};
 use crate::walk::{Order, Walk};
 
 /// Calls a method that is generic over the type and the axes of a cloud's vectors.
@@ -36,7 +36,8 @@ pub(super) fn list(
     positions: &Cloud,
     plan: Plan,
 ) -> Result<(Pairs, Tensor)> {
-    let host = Host { walk: HostWalk::new(walk)?, space: space.as_slices()? };
+    let mut by_slot = Tensor::new();
+    let host = Host::new((walk, space), &mut by_slot)?;
     let counted = host.walk.count(plan.counting)?;
     let mut count = empty(&[], Kind::Int64, Device::Cpu)?;
     count.as_mut_slice()?[0] = counted.pairs * plan.copies;
@@ -52,7 +53,8 @@ pub(super) fn matrix(
     positions: &Cloud,
     pairs: &mut Pairs,
 ) -> Result<[Tensor; 2]> {
-    let host = Host { walk: HostWalk::new(walk)?, space: space.as_slices()? };
+    let mut by_slot = Tensor::new();
+    let host = Host::new((walk, space), &mut by_slot)?;
     let mut counts = empty(&[walk.query_count()], Kind::Int, Device::Cpu)?;
     let mut truncated = empty(&[walk.query_count()], Kind::Bool, Device::Cpu)?;
     with_vector_type!(positions, host.fill_matrix(pairs, &mut counts, &mut truncated))?;
@@ -62,6 +64,8 @@ pub(super) fn matrix(
 struct Host<'a> {
     walk: HostWalk<'a, f64>,
     space: HostPeriodic<'a>,
+    /// By slot, so that a query's neighbours lie together, which the atoms need not.
+    neighbors: &'a [Neighbor],
 }
 
 #[derive(Clone, Copy)]
@@ -90,18 +94,75 @@ impl Ranked {
     }
 }
 
-impl Host<'_> {
-    /// The pairs of one view.
+impl<'a> Host<'a> {
+    fn new(
+        (walk, space): (&'a Walk<Cells, Periodic>, &'a Periodic),
+        by_slot: &'a mut Tensor,
+    ) -> Result<Self> {
+        const TASK: usize = 4096;
+        /// The spare records.
+        const AHEAD: usize = GROUP as usize;
+        let (walk, space) = (HostWalk::new(walk)?, space.as_slices()?);
+        *by_slot =
+            empty(&[space.atoms.len(), size_of::<Neighbor>() / 8], Kind::Double, Device::Cpu)?;
+        let (neighbors, records) = (by_slot.as_mut_slice::<Neighbor>()?, walk.records.records);
+        walk.workers.for_each(neighbors.chunks_mut(TASK).enumerate(), |(task, neighbors)| {
+            for (neighbor, ahead) in
+                neighbors.iter_mut().zip(records[task * TASK..].windows(AHEAD + 1))
+            {
+                prefetch(space.atoms, index_of(&ahead[AHEAD]) as usize);
+                let index = index_of(&ahead[0]) as usize;
+                *neighbor = space.atoms[index].as_neighbor(index);
+            }
+        });
+        Ok(Self { walk, space, neighbors })
+    }
+
+    /// The image and the pairs of one view.
     #[inline(always)]
-    fn pairs(&self, query: &Query<f64>, view: u32, slots: &[u32]) -> impl Iterator<Item = Pair> {
+    fn pairs(
+        &self,
+        query: &Query<f64>,
+        view: u32,
+        slots: &[u32],
+    ) -> (Shift, impl Iterator<Item = Pair>) {
         let atom = self.space.queries[query.index];
         let lattice = &self.space.lattices[atom.lattice as usize];
-        let (image, basis) = (atom.image(lattice, view), lattice.basis);
-        slots.iter().map(move |&slot| {
-            let j = index_of(&self.walk.records.records[slot as usize]);
-            let (shift, vector) = atom.towards(&self.space.atoms[j as usize], image, &basis);
-            Pair { j, shift, vector }
-        })
+        let (image, basis, neighbors) = (atom.image(lattice, view), lattice.basis, self.neighbors);
+        let pairs = slots.iter().map(move |&slot| {
+            let neighbor = &neighbors[slot as usize];
+            let (shift, vector) = atom.towards(neighbor, image, &basis);
+            Pair { j: neighbor.index, shift, vector }
+        });
+        (image, pairs)
+    }
+
+    /// Writes the pairs of one view from `place` on, as far as there is room, and returns their end.
+    #[inline(always)]
+    fn put_view<T: Real, const D: usize, const COPIES: usize>(
+        &self,
+        (query, view, slots): (&Query<f64>, u32, &[u32]),
+        orients: bool,
+        (firsts, out): (&mut [i64], &mut Row<i64, T, D>),
+        mut place: usize,
+    ) -> usize {
+        let (i, (image, pairs)) = (query.index as i64, self.pairs(query, view, slots));
+        // An atom's shift to itself is the image.
+        let least_kept = if orients { i + i64::from(image < [0; 3]) } else { 0 };
+        let mut out = out.first(firsts.len());
+        for pair in pairs {
+            // Arithmetic, since a branch on the order would be a coin toss.
+            let (j, turns) = (i64::from(pair.j), i64::from(pair.j) < least_kept);
+            let (sign, swap) = (1 - 2 * i32::from(turns), (i ^ j) * i64::from(turns));
+            for copy in 0..COPIES {
+                let Some(first) = firsts.get_mut(place) else { return place };
+                let (own, other, sign) = if copy == 0 { (i, j, sign) } else { (j, i, -sign) };
+                *first = own ^ swap;
+                out.put(place, other ^ swap, &pair, sign);
+                place += 1;
+            }
+        }
+        place
     }
 
     /// Leaves the first `most` pairs in `ranked`, and returns how many there were.
@@ -128,7 +189,7 @@ impl Host<'_> {
         pairs.clear();
         make_room(pairs, slots.len());
         for (_, view, own) in views {
-            pairs.extend(self.pairs(query, *view, &slots[own.clone()]));
+            pairs.extend(self.pairs(query, *view, &slots[own.clone()]).1);
         }
         let length = |pair: &Pair| {
             if order == Order::Distance { dot(pair.vector, pair.vector) } else { 0.0 }
@@ -174,22 +235,14 @@ impl Host<'_> {
                     .for_each(|(place, pair)| out.put(place, pair.j.into(), pair, 1));
             }
             finder.visit(query, |view, slots| {
-                for pair in
-                    self.pairs(query, view, slots).take((firsts.len() - place).div_ceil(copies))
-                {
-                    let j = i64::from(pair.j);
-                    // Arithmetic, since a branch on the order would be a coin toss.
-                    let turns = plan.orients & ((j < i) | (j == i && pair.shift < [0; 3]));
-                    let (sign, swap) = (1 - 2 * i32::from(turns), (i ^ j) * i64::from(turns));
-                    firsts[place] = i ^ swap;
-                    out.put(place, j ^ swap, &pair, sign);
-                    place += 1;
-                    if copies == 2 && place < firsts.len() {
-                        firsts[place] = j ^ swap;
-                        out.put(place, i ^ swap, &pair, -sign);
-                        place += 1;
-                    }
-                }
+                let (view, to) = ((query, view, slots), (&mut *firsts, &mut out));
+                place = vectorized(
+                    #[inline(always)]
+                    || match copies {
+                        1 => self.put_view::<T, D, 1>(view, plan.orients, to, place),
+                        _ => self.put_view::<T, D, 2>(view, plan.orients, to, place),
+                    },
+                );
                 place < firsts.len()
             });
         };
@@ -281,6 +334,16 @@ struct Row<'a, J, T, const D: usize> {
 }
 
 impl<J: Copy, T: Real, const D: usize> Row<'_, J, T, D> {
+    /// With one length, one check serves all three.
+    #[inline(always)]
+    fn first(&mut self, length: usize) -> Row<'_, J, T, D> {
+        Row {
+            j: &mut self.j[..length],
+            shifts: &mut self.shifts[..length],
+            vectors: &mut self.vectors[..length],
+        }
+    }
+
     #[inline(always)]
     fn put(&mut self, place: usize, j: J, pair: &Pair, sign: i32) {
         self.j[place] = j;

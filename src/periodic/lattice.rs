@@ -104,7 +104,26 @@ unsafe impl Zeroable for Atom {}
 // SAFETY: as above.
 unsafe impl Pod for Atom {}
 
+/// What a pair needs of its second atom.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Neighbor {
+    position: Vector,
+    wraps: Shift,
+    pub index: u32,
+}
+
+// SAFETY: it is numbers with no padding.
+unsafe impl Zeroable for Neighbor {}
+// SAFETY: as above.
+unsafe impl Pod for Neighbor {}
+
 impl Atom {
+    #[inline(always)]
+    pub fn as_neighbor(&self, index: usize) -> Neighbor {
+        Neighbor { position: self.position, wraps: self.wraps, index: index as u32 }
+    }
+
     pub fn image_count(&self) -> u32 {
         self.images.iter().product()
     }
@@ -127,7 +146,7 @@ impl Atom {
 
     /// The shift and the vector to `other` in that image.
     #[inline(always)]
-    pub fn towards(&self, other: &Self, image: Shift, basis: &Basis) -> (Shift, Vector) {
+    pub fn towards(&self, other: &Neighbor, image: Shift, basis: &Basis) -> (Shift, Vector) {
         let along = |axis: usize| image[axis] + self.wraps[axis] - other.wraps[axis];
         let shift = [along(0), along(1), along(2)];
         let apart = difference(other.position, self.position);

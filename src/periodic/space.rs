@@ -182,7 +182,12 @@ impl<T: Real> HostSpace<T> for HostPeriodic<'_> {
     fn shift_to(&self, query: &Query<T>, index: usize) -> [i32; 3] {
         let atom = &self.queries[query.index];
         let lattice = &self.lattices[atom.lattice as usize];
-        atom.towards(&self.atoms[index], atom.image(lattice, query.view), &lattice.basis).0
+        atom.towards(
+            &self.atoms[index].as_neighbor(index),
+            atom.image(lattice, query.view),
+            &lattice.basis,
+        )
+        .0
     }
 
     fn confirm(&self, query: &Query<T>, _: T, index: usize) -> bool {
@@ -191,7 +196,11 @@ impl<T: Real> HostSpace<T> for HostPeriodic<'_> {
         let of_types =
             self.type_cutoffs.get(atom.kind as usize * self.type_count + other.kind as usize);
         let cutoff = of_types.map_or(self.cutoff, |cutoff| cutoff.min(self.cutoff));
-        let (_, vector) = atom.towards(other, atom.image(lattice, query.view), &lattice.basis);
+        let (_, vector) = atom.towards(
+            &other.as_neighbor(index),
+            atom.image(lattice, query.view),
+            &lattice.basis,
+        );
         dot(vector, vector) < cutoff * cutoff
     }
 }

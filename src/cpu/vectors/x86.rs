@@ -96,36 +96,68 @@ pub mod avx2 {
 
     #[inline]
     #[target_feature(enable = "avx2")]
-    pub fn transposed<T: Real>(rows: [&[T; 4]; 8]) -> [[T; 8]; 4] {
+    pub fn sum<T: Real>(terms: &[[T; 8]], count: usize) -> T {
+        let numbers = (0..).step_by(8).map(|first| (count - first) as i32);
         if size_of::<T>() == 8 {
-            let pair = |row: usize, column: usize| {
-                let half = |row: usize| cast([rows[row][column], rows[row][column + 1]]);
-                _mm256_set_m128d(half(row + 2), half(row))
-            };
-            let even = |row, column| _mm256_unpacklo_pd(pair(row, column), pair(row + 1, column));
-            let odd = |row, column| _mm256_unpackhi_pd(pair(row, column), pair(row + 1, column));
-            return [
-                cast([even(0, 0), even(4, 0)]),
-                cast([odd(0, 0), odd(4, 0)]),
-                cast([even(0, 2), even(4, 2)]),
-                cast([odd(0, 2), odd(4, 2)]),
-            ];
+            let (places, mut sums) = ([[0i64, 1, 2, 3], [4, 5, 6, 7]], [_mm256_setzero_pd(); 2]);
+            for (&terms, left) in terms.iter().zip(numbers) {
+                let halves: [__m256d; 2] = cast(terms);
+                for half in 0..2 {
+                    let counts =
+                        _mm256_cmpgt_epi64(_mm256_set1_epi64x(left.into()), cast(places[half]));
+                    sums[half] =
+                        _mm256_add_pd(sums[half], _mm256_and_pd(halves[half], cast(counts)));
+                }
+            }
+            let [low, high]: [__m128d; 2] = cast(_mm256_add_pd(sums[0], sums[1]));
+            let [even, odd]: [T; 2] = cast(_mm_add_pd(low, high));
+            return even + odd;
         }
-        let pair = |row: usize| _mm256_set_m128(cast(*rows[row + 4]), cast(*rows[row]));
+        let mut sums = _mm256_setzero_ps();
+        for (&terms, left) in terms.iter().zip(numbers) {
+            let counts =
+                _mm256_cmpgt_epi32(_mm256_set1_epi32(left), cast([0, 1, 2, 3, 4, 5, 6, 7]));
+            sums = _mm256_add_ps(sums, _mm256_and_ps(cast(terms), cast(counts)));
+        }
+        let four = _mm_add_ps(_mm256_castps256_ps128(sums), _mm256_extractf128_ps::<1>(sums));
+        let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+        cast(_mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two))))
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    pub fn unpack<T: Real>(points: [&[T; 4]; 8], origin: [T; 3]) -> ([[T; 8]; 3], [u32; 8]) {
+        if size_of::<T>() == 8 {
+            let pair = |point: usize, axis: usize| {
+                let half = |point: usize| cast([points[point][axis], points[point][axis + 1]]);
+                _mm256_set_m128d(half(point + 2), half(point))
+            };
+            let even = |first, axis| _mm256_unpacklo_pd(pair(first, axis), pair(first + 1, axis));
+            let odd = |first, axis| _mm256_unpackhi_pd(pair(first, axis), pair(first + 1, axis));
+            let offsets = |low, high, axis: usize| {
+                let origin = _mm256_set1_pd(cast(origin[axis]));
+                cast([_mm256_sub_pd(low, origin), _mm256_sub_pd(high, origin)])
+            };
+            let (x, y) = (offsets(even(0, 0), even(4, 0), 0), offsets(odd(0, 0), odd(4, 0), 1));
+            let words = _mm256_shuffle_ps::<0x88>(cast(odd(0, 2)), cast(odd(4, 2)));
+            let words = _mm256_permute4x64_pd::<0xd8>(cast(words));
+            return ([x, y, offsets(even(0, 2), even(4, 2), 2)], cast(words));
+        }
+        let pair = |point: usize| _mm256_set_m128(cast(*points[point + 4]), cast(*points[point]));
         let (a, b, c, d) = (pair(0), pair(1), pair(2), pair(3));
         let (first, second) = (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d));
         let (third, fourth) = (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d));
-        [
-            cast(_mm256_shuffle_ps::<0x44>(first, second)),
-            cast(_mm256_shuffle_ps::<0xee>(first, second)),
-            cast(_mm256_shuffle_ps::<0x44>(third, fourth)),
-            cast(_mm256_shuffle_ps::<0xee>(third, fourth)),
-        ]
+        let offsets =
+            |all, axis: usize| cast(_mm256_sub_ps(all, _mm256_set1_ps(cast(origin[axis]))));
+        let x = offsets(_mm256_shuffle_ps::<0x44>(first, second), 0);
+        let y = offsets(_mm256_shuffle_ps::<0xee>(first, second), 1);
+        let z = offsets(_mm256_shuffle_ps::<0x44>(third, fourth), 2);
+        ([x, y, z], cast(_mm256_shuffle_ps::<0xee>(third, fourth)))
     }
 }
 
 pub mod avx512 {
-    pub use super::avx2::transposed;
+    pub use super::avx2::{sum, unpack};
     use super::*;
 
     #[inline]

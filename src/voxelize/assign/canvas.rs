@@ -81,18 +81,18 @@ impl Canvas {
     }
 }
 
-/// Where a coordinate lies along one axis.
-pub struct Place {
-    /// Any number unless both flags are set.
-    pub voxel: i32,
-    /// Whether it is finite and on the canvas.
-    pub is_in: bool,
-    /// Whether int32 holds its voxel.
-    pub fits: bool,
-}
+/// Why a point has no voxel: it is off the canvas or not finite, or int32 does not hold its voxel.
+pub const OUTSIDE: u32 = 1;
+pub const BEYOND: u32 = 2;
 
 pub trait Coordinate: Pod + Sync {
-    fn place(self, canvas: &Canvas, axis: usize) -> Place;
+    /// A function from one axis's coordinates to their voxels and faults.
+    fn placing(canvas: &Canvas, axis: usize) -> impl Fn(Self) -> (i32, u32);
+}
+
+#[inline(always)]
+fn faults(is_in: bool, fits: bool) -> u32 {
+    (u32::from(!is_in) * OUTSIDE) | (u32::from(!fits) * BEYOND)
 }
 
 macro_rules! coordinates {
@@ -100,31 +100,33 @@ macro_rules! coordinates {
         impl Coordinate for $float {
             /// It has no branch, so that a loop over points takes whole vectors.
             #[inline(always)]
-            fn place(self, canvas: &Canvas, axis: usize) -> Place {
+            fn placing(canvas: &Canvas, axis: usize) -> impl Fn(Self) -> (i32, u32) {
+                /// Adding this leaves a whole number in the low bits.
+                const SHIFTER: f64 = (3u64 << 51) as f64;
                 let (low, high) = (Self::of(canvas.low[axis]), Self::of(canvas.high[axis]));
                 let (least, end) = if canvas.is_bounded { (low, high) } else { (Self::MIN, Self::INFINITY) };
-                let voxel = ((self - low) / Self::of(canvas.voxel_size[axis])).floor();
-                let (is_above_least, is_below_end) = (voxel >= i32::MIN as Self, voxel < -(i32::MIN as Self));
-                let within = if is_above_least & is_below_end { voxel } else { 0.0 };
-                // SAFETY: it is a whole number that int32 holds.
-                let voxel: i32 = unsafe { within.to_int_unchecked() };
-                let last = i32::try_from(canvas.last[axis]);
-                Place {
-                    voxel: if is_below_end { voxel } else { i32::MAX }.min(last.unwrap_or(i32::MAX)),
-                    is_in: (least <= self) & (self < end),
-                    fits: is_above_least & (is_below_end | last.is_ok()),
+                let (size, last) = (Self::of(canvas.voxel_size[axis]), canvas.last[axis] as f64);
+                #[inline(always)]
+                move |value| {
+                    let voxel = ((value - low) / size).floor().widened();
+                    let voxel = if voxel < last { voxel } else { last };
+                    let fits = (voxel >= i32::MIN.into()) & (voxel <= i32::MAX.into());
+                    ((voxel + SHIFTER).to_bits() as i32, faults((least <= value) & (value < end), fits))
                 }
             }
         }
 
         impl Coordinate for $integer {
             #[inline(always)]
-            fn place(self, canvas: &Canvas, axis: usize) -> Place {
+            fn placing(canvas: &Canvas, axis: usize) -> impl Fn(Self) -> (i32, u32) {
                 let (low, high) = (canvas.low[axis] as i64, canvas.high[axis] as i64);
-                let value = i64::from(self);
-                let voxel = value.wrapping_sub(low).div_euclid(canvas.voxel_size[axis] as i64);
-                let is_in = !canvas.is_bounded || (low..high).contains(&value);
-                Place { voxel: voxel as i32, is_in, fits: i32::try_from(voxel).is_ok() }
+                let size = canvas.voxel_size[axis] as i64;
+                move |value| {
+                    let value = i64::from(value);
+                    let voxel = value.wrapping_sub(low).div_euclid(size);
+                    let is_in = !canvas.is_bounded || (low..high).contains(&value);
+                    (voxel as i32, faults(is_in, i32::try_from(voxel).is_ok()))
+                }
             }
         }
     )*};

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::canvas::{Canvas, Coordinate, Place};
+use super::canvas::{BEYOND, Canvas, Coordinate};
 use super::{Assigned, Task, Voxels};
 use crate::cpu::{Workers, filled, make_room, with_vectors};
 use crate::torch::TensorExt;
@@ -14,10 +14,6 @@ use crate::voxelize::numbering::{BLOCK, Key, NONE, Numbering};
 
 /// The fewest points of a stretch.
 const STRETCH: usize = 1 << 14;
-
-/// Why a point has no voxel.
-const OUTSIDE: u32 = 1;
-const BEYOND: u32 = 2;
 
 /// Some consecutive points.
 struct Block {
@@ -33,14 +29,18 @@ impl Block {
         canvas: &Canvas,
         rows: Range<usize>,
     ) {
-        let (canvas, coordinates) = (*canvas, &points.rows::<DIMS>()[rows.clone()]);
-        for ((key, faults), point) in self.keys.iter_mut().zip(&mut self.faults).zip(coordinates) {
-            (*key, *faults) = Default::default();
-            for axis in 0..DIMS {
-                let Place { voxel, is_in, fits } = point[axis].place(&canvas, axis);
-                key[axis] = voxel;
-                *faults |= (u32::from(!is_in) * OUTSIDE) | (u32::from(!fits) * BEYOND);
+        let (coordinates, mut voxels) = (&points.rows::<DIMS>()[rows.clone()], [[0; BLOCK]; DIMS]);
+        self.faults.fill(0);
+        for (axis, voxels) in voxels.iter_mut().enumerate() {
+            let place = T::placing(canvas, axis);
+            for ((voxel, faults), point) in voxels.iter_mut().zip(&mut self.faults).zip(coordinates)
+            {
+                let placed = place(point[axis]);
+                (*voxel, *faults) = (placed.0, *faults | placed.1);
             }
+        }
+        for (offset, key) in self.keys.iter_mut().enumerate() {
+            *key = std::array::from_fn(|axis| voxels.get(axis).map_or(0, |voxels| voxels[offset]));
         }
         if points.is_batched() {
             for ((key, faults), row) in self.keys.iter_mut().zip(&mut self.faults).zip(rows) {

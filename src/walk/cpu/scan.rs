@@ -49,12 +49,12 @@ pub struct Test<T> {
 }
 
 impl<T: Real> Test<T> {
-    /// A bit for each of some points, given by axis, whose measure is at most the limit.
+    /// A bit for each of `N` offsets from the centre whose measure is at most the limit.
     #[inline(always)]
-    pub fn hits<const N: usize>(self, vectors: Vectors, [x, y, z]: [&[T; N]; 3]) -> u32 {
+    pub fn hits<const N: usize>(self, vectors: Vectors, offset: impl Fn(usize) -> [T; 3]) -> u32 {
         let mut measures = [T::zero(); N];
-        for lane in 0..N {
-            measures[lane] = self.metric.measure([x[lane], y[lane], z[lane]], self.centre);
+        for (lane, measure) in measures.iter_mut().enumerate() {
+            *measure = self.metric.of_offset(offset(lane));
         }
         vectors.at_most(&measures, self.limit)
     }
@@ -170,9 +170,11 @@ impl Scanner {
             self.ensure_room(room);
             let collected = &mut self.hits[..];
             for &[first, end] in &self.queue[..queued] {
-                let [x, y, z, _] = vectors.transposed(group_at(records.records, first).each_ref());
+                let ([x, y, z], _) =
+                    vectors.unpack(group_at(records.records, first).each_ref(), test.centre);
                 let in_run = (1u32 << (end - first).min(GROUP)) - 1;
-                let hits = (test.hits(vectors, [&x, &y, &z]) & in_run) as u8;
+                let hits = (test.hits::<{ GROUP as usize }>(vectors, |i| [x[i], y[i], z[i]])
+                    & in_run) as u8;
                 if COLLECT {
                     list_hits(&mut collected[found..], first, hits);
                 } else {

@@ -108,7 +108,8 @@ impl<T: Real> Tile<T> {
             .map(|label| &self.labels[label as usize][..self.vectors]);
         let mut found = 0;
         for number in 0..x.len() {
-            let mut mask = test.hits(vectors, [&x[number].0, &y[number].0, &z[number].0]);
+            let ([x, y, z], [u, v, w]) = ([&x[number].0, &y[number].0, &z[number].0], test.centre);
+            let mut mask = test.hits::<LANES>(vectors, |i| [x[i] - u, y[i] - v, z[i] - w]);
             if !hidden.is_empty() {
                 mask &= vectors.outside(&slots[number].0, hidden.start, hidden.end - hidden.start);
             }
@@ -139,11 +140,12 @@ fn copy_runs<T: Real>(
     for &[begin, end] in runs {
         for first in (begin..end).step_by(WIDTH) {
             let place = start + (first - begin) as usize;
-            let columns = vectors.transposed(group_at(records, first).each_ref());
+            let (columns, own) =
+                vectors.unpack(group_at(records, first).each_ref(), [T::zero(); 3]);
             x[place..][..WIDTH].copy_from_slice(&columns[0]);
             y[place..][..WIDTH].copy_from_slice(&columns[1]);
             z[place..][..WIDTH].copy_from_slice(&columns[2]);
-            indices[place..][..WIDTH].copy_from_slice(&columns[3].map(|it| it.bits() as u32));
+            indices[place..][..WIDTH].copy_from_slice(&own);
             slots[place..][..WIDTH].copy_from_slice(&from_fn::<_, WIDTH, _>(|i| first + i as u32));
         }
         // The next tile goes on along the same rows.
