@@ -60,8 +60,8 @@ def _gather_then_fill(values: Tensor, index: Tensor, fill: Any) -> Tensor:
 def scatter(values: Tensor, index: Tensor, size: int, reduce: str = "sum") -> Tensor:
     """Reduces ``values`` into ``size`` rows: the counterpart of :func:`gather`.
 
-    The result is the same, bit for bit, on every run and device. It is differentiable in
-    ``values``; of equal extremes, the first gets the gradient.
+    The result is the same, bit for bit, on every run, device and number of threads. It is
+    differentiable in ``values``; of equal extremes, the first gets the gradient.
 
     Args:
         values: ``[*index.shape, ...]``, of any real dtype.

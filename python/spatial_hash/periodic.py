@@ -79,11 +79,11 @@ def neighbor_list(
         max_pairs: pads or cuts the list to this length, so that the call never waits for the
             device. Otherwise it waits once. Check ``0 <= count <= max_pairs``.
         queries: ``[Q, D]``, like ``positions``. ``i`` then indexes them, and a query on an atom
-            pairs with it. They cannot be used with ``half`` or ``types``.
+            pairs with it. Vectors start at them. They cannot be used with ``half`` or ``types``.
         query_batch: as ``batch``, for ``queries``. With ``queries``, give both or neither.
         sort: ``"i"`` orders by ``i``; ``"index"`` by ``i``, ``j`` and shift; ``"distance"`` by
-            ``i``, length, ``j`` and shift. With ``None`` the order is fastest, and arbitrary:
-            the devices may differ.
+            ``i``, the float64 squared length, ``j`` and shift. With ``None`` the order is fastest,
+            and arbitrary: the devices may differ.
         types: an integer from 0 to T - 1 for each atom.
         type_cutoffs: symmetric floats ``[T, T]``, given with ``types``. A pair must also be
             strictly closer than the entry of its two types.

@@ -153,7 +153,7 @@ class HashMap(Storable):
         key_dtype: int16, int32 or int64. Every value is a valid key, and narrower keys are widened.
         key_shape: an int or a tuple, of 1 to 6 elements in all. Keys are `[N, *key_shape]`, and
             `[N]` serves where the shape is `(1,)`.
-        value_dtypes: one dtype, or a list of them. Values are then one tensor, or a list.
+        value_dtypes: any dtype, or a list of them. Values are then one tensor, or a list.
         value_shapes: one shape, or a list to match. Values are `[N, *shape]`, or `[N]` for `(1,)`.
         device: the CPU or a CUDA device. `None` is torch's default device.
         backend: `"flat"` or `"slab"`. They give the same results.
@@ -194,7 +194,7 @@ class HashMap(Storable):
         A key that is present keeps its values. Values are stored detached.
 
         Args:
-            keys: `[N, *key_shape]`, on the map's device.
+            keys: `[N, *key_shape]`, with any strides, on the map's device.
             values: `[N, *shape]` in the buffer's dtype, or a list with one for each buffer.
             mask: bool `[N]`. A key where it is false is left out, and gets -1 and false.
 
