@@ -1,12 +1,13 @@
 """Publishes benchmark results: python -m benchmarks.report h100=a.json h100=b.json cpu16=c.json
 
-A machine is a GPU's name, or `cpu` and a number of threads. Its rows in `benchmarks/results` are
-replaced at the suites and sizes given. The tables and the chart are then written from all rows.
+A machine is a GPU's name, or `cpu` and a number of threads. A row given replaces the one in
+`benchmarks/results` that has its suite, case, peer and size. The tables and the chart are then
+written from all rows.
 """
 
+import argparse
 import json
 import re
-import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -45,13 +46,20 @@ def draw_chart(machines: Machines) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.report", description=__doc__)
+    parser.add_argument("files", nargs="*", metavar="MACHINE=JSON")
+    parser.add_argument("--whole-suites", action="store_true", help="drop their other rows")
+    options = parser.parse_args()
     measured = defaultdict(list)
-    for argument in sys.argv[1:]:
-        machine, path = argument.split("=", 1)
+    for argument in options.files:
+        machine, _, path = argument.partition("=")
+        if not Path(path).is_file():
+            parser.error(f"expected a machine, = and a file, got {argument}")
         measured[machine] += map(results.from_json, json.loads(Path(path).read_text())["rows"])
+    fate = "dropped" if options.whole_suites else "kept"
     for machine, rows in measured.items():
-        for suite, size in sorted({(row.suite, row.size) for row in results.update(machine, rows)}):
-            print(f"{machine}: {suite} keeps its older rows of size {size:,}")
+        for row in results.update(machine, rows, options.whole_suites):
+            print(f"{machine}: {fate} the older row {row.key}")
 
     machines = results.read_all()
     for page in PAGES:

@@ -83,6 +83,7 @@ COSTS = {
     'map: memory of `"flat"`, over Open3D\'s': r"hashmap_backends: flat: memory",
     '`"slab"`: memory, over `"flat"` or Open3D\'s': r"hashmap_backends: .*memory",
     '`"slab"`: time, over `"flat"`': r"hashmap_backends:",
+    "a shard's memory, over the whole map's": r"sharded:",
     "`radius_search`: sorted, or float64": r"search: .*(sorted|float64)",
     "`radius_search`: awkward scenes": r"search:",
     "`radius_search`: radii that vary": r"knn: radius_search",

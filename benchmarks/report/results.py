@@ -19,6 +19,10 @@ class Result:
     ours_over_peer: float | None
     share_of_limit: float | None
 
+    @property
+    def key(self) -> tuple[str, str, str, int]:
+        return self.suite, self.case, self.peer, self.size
+
 
 def _rounded(value: float | None) -> float | None:
     return None if value is None else float(f"{value:.3g}")
@@ -57,19 +61,19 @@ def read_all() -> dict[str, list[Result]]:
     return {path.stem: read(path) for path in paths}
 
 
-def update(machine: str, new: list[Result]) -> list[Result]:
-    """Replaces each suite's rows at the sizes that were measured, and returns its other rows."""
+def update(machine: str, new: list[Result], whole_suites: bool) -> list[Result]:
+    """Adds or replaces the rows given, and returns the other rows of their suites.
+
+    Those stay, unless `whole_suites`.
+    """
     path = FOLDER / f"{machine}.csv"
-    measured = {(row.suite, row.size) for row in new}
-    kept = [
-        row
-        for row in (read(path) if path.exists() else [])
-        if (row.suite, row.size) not in measured
-    ]
-    latest = {(row.suite, row.case, row.size, row.peer): row for row in kept + new}
+    rows = {row.key: row for row in (read(path) if path.exists() else [])}
+    given, suites = {row.key: row for row in new}, {row.suite for row in new}
+    older = [row for key, row in rows.items() if row.suite in suites and key not in given]
+    for row in older if whole_suites else []:
+        del rows[row.key]
     with path.open("w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(field.name for field in fields(Result))
-        rows = sorted(latest.values(), key=lambda row: (row.suite, row.case, row.peer, row.size))
-        writer.writerows(map(astuple, rows))
-    return [row for row in kept if row.suite in {suite for suite, _ in measured}]
+        writer.writerows(astuple(row) for _, row in sorted((rows | given).items()))
+    return older
