@@ -37,12 +37,14 @@ wheel check-wheel test-wheel:
 docs: build
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/site
 
-# Needs cargo-fuzz and a nightly Rust.
+# Needs cargo-fuzz. RUSTC_BOOTSTRAP lets a stable Rust take the sanitizer's flags.
 SECONDS ?= 180
 FUZZ_OPTIONS := -timeout=60 -max_len=600 -len_control=0
+TARGETS ?= $$(cargo fuzz list)
+fuzz: export RUSTC_BOOTSTRAP = 1
 fuzz: $(VENV)/installed
-	set -e; for target in $$(cargo fuzz list); do \
-		$(WITH_TORCH) cargo +nightly fuzz run $$target -- -max_total_time=$(SECONDS) $(FUZZ_OPTIONS); \
+	set -e; for target in $(TARGETS); do \
+		$(WITH_TORCH) cargo fuzz run $$target -- -max_total_time=$(SECONDS) $(FUZZ_OPTIONS); \
 	done
 
 demo: build
