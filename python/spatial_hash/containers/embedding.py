@@ -157,7 +157,8 @@ class HashEmbedding(Replicated, torch.nn.Embedding):
         """The multilinear blend `[..., embedding_dim]` of the vectors around each point.
 
         The corners are `floor(p) + {0, 1}^key_dim`. They are added as in `forward`, even at weight
-        0, and a missing one is zeros. It is twice differentiable in `points` and `weight`.
+        0, and a missing one is zeros. The result has the dtype of `weight`, and is twice
+        differentiable in it and in `points`.
 
         Args:
             points: floats `[..., key_dim]`, in units of keys. One that is not finite, or has a
