@@ -35,7 +35,8 @@ wheel: $(RELEASES:%=$(WORK)/%/_native.abi3.so)
 	$(RM) $(addprefix $(WORK)/package/python/spatial_hash/,*.so _built_for.py)
 	$(foreach release,$(RELEASES),install -D $(WORK)/$(release)/_native.abi3.so \
 		-t $(WORK)/package/python/spatial_hash/_torch_$(subst .,_,$(release)) &&) true
-	cd $(WORK)/package && python setup.py --quiet bdist_wheel --plat-name linux_$(ARCH)
+	cd $(WORK)/package && python -c "from setuptools.build_meta import build_wheel; \
+		build_wheel('dist', {'--build-option': '--plat-name=linux_$(ARCH)'})" > /dev/null
 	twine check --strict $(WORK)/package/dist/*.whl
 	auditwheel repair --plat $(PLATFORM) --only-plat --exclude libtorch_cpu.so --exclude libc10.so \
 		--wheel-dir dist $(WORK)/package/dist/*.whl
@@ -100,8 +101,11 @@ $(foreach file,$(SHIM),$(eval $(call shim_rule,$(file))))
 $(WORK)/old_libstdcxx.o: $(HERE)/old_libstdcxx.cpp | $(TOOLS)/installed
 	$(COMPILE) -O2 $< -o $@
 
+# libstdc++ comes before torch, which exports some of its newer functions: auditwheel would miss
+# those, and another build of torch may lack them.
 $(WORK)/%/_native.abi3.so: $(addprefix $(WORK)/%/,$(SHIM:=.o) tch.o) $(WORK)/old_libstdcxx.o $(ARCHIVE)
-	$(CXX) -shared $^ -o $@ -L$(@D)/torch/lib -Wl,--as-needed -ltorch_cpu -lc10 -lpthread -ldl \
+	$(CXX) -shared $^ -o $@ -L$(@D)/torch/lib \
+		-Wl,--as-needed -lstdc++ -ltorch_cpu -lc10 -lpthread -ldl \
 		-Wl,--undefined=PyInit__native,--version-script=$(HERE)/exports.map \
 		-Wl,--gc-sections,--strip-debug,-z,now,-z,relro,-z,noexecstack
 	patchelf --remove-rpath $@
