@@ -17,6 +17,8 @@ def snippets(name):
 
 @pytest.mark.parametrize("name", [name for name in PAGES if snippets(name)])
 def test_snippets_run_in_order(name, tmp_path, monkeypatch):
+    if "torch_geometric" in "".join(snippets(name)) and not hasattr(torch.jit, "script"):
+        pytest.skip("PyG needs TorchScript")
     monkeypatch.chdir(tmp_path)
     # In a file, since TorchScript reads the source of what it compiles.
     (tmp_path / "page.py").write_text("\n".join([*snippets(name), "print('the end')"]))

@@ -7,6 +7,9 @@ from sampling_reference import nearest_rows, samples_by_item
 from spatial_hash.compat import pyg, torch_cluster
 from support import assert_identical, needs_torchscript, run_python
 
+# PyG scripts some of its classes as it is imported.
+pytestmark = needs_torchscript
+
 
 @pytest.fixture
 def geometric():
@@ -71,7 +74,6 @@ def test_models_train(geometric, device, name):
     assert losses[-1] < losses[0]
 
 
-@needs_torchscript
 def test_scripts(geometric, device):
     nn, (pos, batch) = geometric.nn, scene(device)
     for function, arguments in [
