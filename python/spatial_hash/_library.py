@@ -9,7 +9,7 @@ import torch
 _REMEDY = (
     "Build it from its source (a checkout, git URL or sdist), in this environment:\n"
     "    pip install --no-deps --no-cache-dir --force-reinstall <source>\n"
-    "uv needs --no-build-isolation too."
+    "That needs torch 2.11 or newer, and uv needs --no-build-isolation too."
 )
 
 
