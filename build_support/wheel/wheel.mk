@@ -38,8 +38,10 @@ wheel: $(RELEASES:%=$(WORK)/%/_native.abi3.so)
 	cd $(WORK)/package && python -c "from setuptools.build_meta import build_wheel; \
 		build_wheel('dist', {'--build-option': '--plat-name=linux_$(ARCH)'})" > /dev/null
 	twine check --strict $(WORK)/package/dist/*.whl
-	auditwheel repair --plat $(PLATFORM) --only-plat --exclude libtorch_cpu.so --exclude libc10.so \
-		--wheel-dir dist $(WORK)/package/dist/*.whl
+	auditwheel repair --exclude libtorch_cpu.so --exclude libc10.so \
+		--wheel-dir $(WORK)/package/tagged $(WORK)/package/dist/*.whl
+	@# auditwheel's --plat knows only the host. A symbol that is too new gives another tag, and fails here.
+	install -D -m 644 -t dist $(WORK)/package/tagged/*-$(PLATFORM).whl
 
 check-wheel:
 	set -e; for release in $(RELEASES); do \
