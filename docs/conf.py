@@ -8,7 +8,8 @@ html_theme = "furo"
 html_show_copyright = False
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 myst_heading_anchors = 3
-smartquotes = False
+# Dashes only, which Sphinx puts after each argument.
+smartquotes_action = "D"
 nitpicky = True
 nitpick_ignore = [("py:class", "torch.Tensor")]
 

@@ -49,6 +49,10 @@ def test_links_lead_to_headings(name):
         assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
+def test_no_page_is_overwritten_by_one_of_sphinxs_own():
+    assert not PAGES.keys() & {"search.md", "genindex.md", "py-modindex.md"}
+
+
 def test_the_reference_has_each_public_name():
     listed = re.findall(r"auto(?:class|function):: (\w+)", PAGES["reference.md"].read_text())
     assert sorted([*listed, "compat"]) == sorted(spatial_hash.__all__)

@@ -243,10 +243,11 @@ class HashMap(Storable):
         """As `insert`, but each key's values are reduced, with any that it has stored.
 
         It reduces as `scatter` does, so the result is the same on every run and device, and then
-        casts to the buffer's dtype, in which an integer sum wraps. Every buffer must be real.
+        casts to the buffer's dtype, in which an integer sum wraps. Every buffer must be real. A
+        refused batch changes no value.
 
         Args:
-            keys, values, mask: as for `insert`. A refused batch changes no value.
+            keys, values, mask: as for `insert`.
             reduce: `"sum"`, `"max"` or `"min"`, for all buffers. A NaN wins.
         """
         self._check_reduce(reduce)
