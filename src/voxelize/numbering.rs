@@ -3,17 +3,19 @@
 //! A map's table has room for every key of the batch. This one grows with the voxels, which are far
 //! fewer than a scan's points, so it stays in the cache.
 
+use std::hint::select_unpredictable;
+
 use anyhow::Result;
 use tch::Tensor;
 
-use crate::cpu::{filled, make_room, prefetch};
+use crate::cpu::{filled, make_room, prefetch, with_vectors};
 use crate::torch::TensorExt;
 
 /// Three coordinates and a batch item. Parts that the input lacks are zero.
 pub type Key = [i32; 4];
 
 /// The most keys to give at once. Their slots are fetched together.
-pub const BLOCK: usize = 256;
+pub const BLOCK: usize = 512;
 pub const NONE: u32 = u32::MAX;
 /// At the least, so that most probes end at once.
 const SLOTS_PER_KEY: usize = 4;
@@ -35,13 +37,21 @@ fn after(slot: usize, slots: usize) -> usize {
 
 /// `held` has room after its `known` keys. Returns their new number.
 #[inline(always)]
-fn enter_block(
+fn enter_block<const PREFETCHES: bool>(
     (slots, held, mut known): (&mut [u32], &mut [Key], usize),
     keys: &[Key],
-    homes: &[u32],
+    homes: &[u32; BLOCK],
     numbers: &mut [u32],
 ) -> usize {
-    for ((key, &home), result) in keys.iter().zip(homes).zip(numbers) {
+    const AHEAD: usize = 16;
+    if PREFETCHES {
+        homes[..2 * AHEAD].iter().for_each(|&home| prefetch(slots, home as usize));
+    }
+    for (place, ((key, &home), result)) in keys.iter().zip(homes).zip(numbers).enumerate() {
+        if PREFETCHES {
+            prefetch(slots, homes[(place + 2 * AHEAD) % BLOCK] as usize);
+            prefetch(held, known.min(slots[homes[(place + AHEAD) % BLOCK] as usize] as usize));
+        }
         // An empty slot leads to this copy. So no branch asks whether the key is new, which would
         // often be mispredicted.
         held[known] = *key;
@@ -68,26 +78,14 @@ pub struct Numbering {
 }
 
 impl Numbering {
-    /// The first slots of up to a `BLOCK` of keys, which are then on their way to the cache.
+    /// The first slots of up to a `BLOCK` of keys.
     #[inline(always)]
     fn homes(&self, keys: &[Key]) -> [u32; BLOCK] {
         let (mut homes, length) = ([0; BLOCK], u64::from(self.slots.len() as u32));
         for (home, key) in homes.iter_mut().zip(keys) {
             *home = (((hash(key) >> 32) * length) >> 32) as u32;
         }
-        if self.slots.len() > CACHED_SLOTS {
-            homes[..keys.len()].iter().for_each(|&home| prefetch(&self.slots, home as usize));
-        }
         homes
-    }
-
-    #[inline(always)]
-    fn prefetch_keys(&self, homes: &[u32]) {
-        if self.keys.len() > CACHED_SLOTS / SLOTS_PER_KEY {
-            for &home in homes {
-                prefetch(&self.keys, (self.slots[home as usize] as usize).min(self.keys.len()));
-            }
-        }
     }
 
     fn has_room(&self, additional: usize) -> bool {
@@ -120,10 +118,11 @@ impl Numbering {
     #[inline(always)]
     pub fn expect(&mut self, next: usize, (done, total): (usize, usize)) {
         if !self.has_room(next) {
+            let times = if self.slots.len() < CACHED_SLOTS { 15 } else { 3 };
             let rest = if done == 0 {
-                total.min(16 * BLOCK)
+                total.min(8 * BLOCK)
             } else {
-                self.keys.len() * (total - done).min(15 * done) / done
+                self.keys.len() * (total - done).min(times * done) / done
             };
             self.reserve(next + rest);
         }
@@ -135,29 +134,63 @@ impl Numbering {
         for (keys, numbers) in keys.chunks(BLOCK).zip(numbers.chunks_mut(BLOCK)) {
             self.reserve(keys.len());
             let (homes, known) = (self.homes(keys), self.keys.len());
-            self.prefetch_keys(&homes[..keys.len()]);
             self.keys.resize(known + keys.len(), Key::default());
-            let known =
-                enter_block((&mut self.slots, &mut self.keys, known), keys, &homes, numbers);
+            let table = (&mut self.slots[..], &mut self.keys[..], known);
+            let known = if table.0.len() > CACHED_SLOTS {
+                enter_block::<true>(table, keys, &homes, numbers)
+            } else {
+                enter_block::<false>(table, keys, &homes, numbers)
+            };
             self.keys.truncate(known);
         }
     }
 
-    /// The numbers of up to a `BLOCK` of keys, or `NONE`. Some key must have been entered.
-    pub fn find(&self, keys: &[Key]) -> impl Iterator<Item = u32> {
-        let homes = self.homes(keys);
-        self.prefetch_keys(&homes[..keys.len()]);
-        keys.iter().zip(homes).map(|(key, home)| {
+    /// Gives each of up to a `BLOCK` of keys its number, or `NONE`.
+    pub fn find(&self, keys: &[Key], numbers: &mut [u32; BLOCK]) {
+        let Some(last) = self.keys.len().checked_sub(1) else { return numbers.fill(NONE) };
+        let (slots, held) = (&self.slots[..], &self.keys[..]);
+        let homes = with_vectors(
+            #[inline(always)]
+            |_| self.homes(keys),
+        );
+        for (number, &home) in numbers.iter_mut().zip(&homes[..keys.len()]) {
+            *number = slots[home as usize];
+            prefetch(held, last.min(*number as usize));
+        }
+        for ((key, number), &home) in keys.iter().zip(numbers).zip(&homes) {
             let mut slot = home as usize;
-            while self.keys.get(self.slots[slot] as usize).is_some_and(|held| held != key) {
-                slot = after(slot, self.slots.len());
+            // An empty slot leads to the key itself, so that only a collision is a branch.
+            while select_unpredictable(*number == NONE, key, &held[last.min(*number as usize)])
+                != key
+            {
+                slot = after(slot, slots.len());
+                *number = slots[slot];
             }
-            self.slots[slot]
-        })
+        }
+    }
+}
+
+/// Unwritten rows of `coords` and `batch`, of which the second may have none.
+pub struct VoxelRows<'a> {
+    coords: &'a mut [i32],
+    batch: &'a mut [i32],
+    dims: usize,
+}
+
+impl<'a> VoxelRows<'a> {
+    pub fn of([coords, batch]: &'a mut [Tensor; 2]) -> Result<Self> {
+        let dims = coords.shape()[1] as usize;
+        Ok(Self { coords: coords.as_mut_slice()?, batch: batch.as_mut_slice()?, dims })
     }
 
-    /// Fills `coords` and `batch` with the first keys, and any further rows with zeros.
-    pub fn write_voxels(&self, [coords, batch]: &mut [Tensor; 2]) -> Result<()> {
+    /// Takes away the first rows.
+    pub fn split_off(&mut self, count: usize) -> Self {
+        let coords = self.coords.split_off_mut(..count * self.dims).unwrap_or_default();
+        Self { coords, batch: self.batch.split_off_mut(..count).unwrap_or_default(), ..*self }
+    }
+
+    /// Fills them with the first keys, and any further rows with zeros.
+    pub fn write(&mut self, keys: &[Key]) {
         fn write<const DIMS: usize>(all: &mut [i32], keys: &[Key], first: usize) {
             let (rows, _) = all.as_chunks_mut::<DIMS>();
             let (used, unused) = rows.split_at_mut(keys.len().min(rows.len()));
@@ -166,9 +199,7 @@ impl Numbering {
                 .for_each(|(row, key)| row.copy_from_slice(&key[first..][..DIMS]));
             unused.fill([0; DIMS]);
         }
-        write::<1>(batch.as_mut_slice()?, &self.keys, 3);
-        let write = [write::<1>, write::<2>, write::<3>][coords.shape()[1] as usize - 1];
-        write(coords.as_mut_slice()?, &self.keys, 0);
-        Ok(())
+        write::<1>(self.batch, keys, 3);
+        [write::<1>, write::<2>, write::<3>][self.dims - 1](self.coords, keys, 0);
     }
 }

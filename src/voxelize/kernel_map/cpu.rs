@@ -11,7 +11,7 @@ use super::{Fault, Pairs, empty_pairs, ensure_bits};
 use crate::cpu::{Workers, atomic_u32, filled, make_room};
 use crate::torch::TensorExt;
 use crate::voxelize::input::Input;
-use crate::voxelize::numbering::{BLOCK, Key, NONE, Numbering, hash};
+use crate::voxelize::numbering::{BLOCK, Key, NONE, Numbering, VoxelRows, hash};
 
 /// The lookups, or the pairs, of one task.
 const TASK: usize = 1 << 14;
@@ -53,7 +53,7 @@ pub fn find_pairs<T: Pod + Into<i64>>(
     };
     ensure_bits(window, outputs.keys.len())?;
     let mut voxels = coords.empty_voxels(outputs.keys.len())?;
-    outputs.write_voxels(&mut voxels)?;
+    VoxelRows::of(&mut voxels)?.write(&outputs.keys);
     let (counts, inputs_and_outputs) = place(&lists, window.taps(), outputs.keys.len())?;
     Ok(Ok(Pairs { voxels, inputs_and_outputs, counts }))
 }
@@ -87,7 +87,9 @@ fn find_neighbors(voxels: &Numbering, window: &Window) -> Result<Vec<Vec<Pair>>>
         let mut pairs = Vec::new();
         let mut look_up = |keys: &[Key], askers: &[[u32; 2]]| {
             make_room(&mut pairs, 2 * keys.len());
-            for (input, &[tap, output]) in voxels.find(keys).zip(askers) {
+            let mut inputs = [NONE; BLOCK];
+            voxels.find(keys, &mut inputs);
+            for (&input, &[tap, output]) in inputs[..keys.len()].iter().zip(askers) {
                 if input != NONE {
                     pairs.push(Pair { tap, input, output });
                     pairs.push(Pair { tap: 2 * centre - tap, input: output, output: input });

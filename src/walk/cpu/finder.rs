@@ -165,16 +165,16 @@ impl<'a, T: Coordinate> Finder<'a, T> {
 
     /// The slots of one view's neighbours.
     pub(super) fn collect(&mut self, query: &Query<T>, view: u32) -> &[u32] {
-        let query = self.walk.looking_from(query, view);
-        if self.is_in_tile(&query) {
-            return self.collect_in_tile(&query);
+        let query = &*self.walk.looking_from(query, view);
+        if self.is_in_tile(query) {
+            return self.collect_in_tile(query);
         }
-        self.list(&query);
+        self.list(query);
         if self.is_past_budget() {
             self.walk.was_crowded.store(true, Relaxed);
             return &[];
         }
-        self.collect_listed(&query)
+        self.collect_listed(query)
     }
 
     /// The neighbours of a query that has one view, or `None` if it is crowded.

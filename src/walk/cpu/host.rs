@@ -1,5 +1,6 @@
 //! Taking the queries in bucket order, on every thread, and what makes a hit a neighbour.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 
@@ -168,10 +169,10 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
     }
 
     #[inline(always)]
-    pub fn looking_from(&self, query: &Query<T>, view: u32) -> Query<T> {
-        let mut query = *query;
+    pub fn looking_from<'q>(&self, query: &'q Query<T>, view: u32) -> Cow<'q, Query<T>> {
+        let mut query = Cow::Borrowed(query);
         if let Some(space) = &self.space {
-            space.look(view, &mut query);
+            space.look(view, query.to_mut());
         }
         query
     }
