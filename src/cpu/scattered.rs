@@ -7,6 +7,7 @@ use anyhow::Result;
 use bytemuck::Pod;
 use tch::Tensor;
 
+use super::Workers;
 use super::memory::{prefetch_address, prefetch_row_at};
 use crate::torch::TensorExt;
 
@@ -22,6 +23,21 @@ unsafe impl<T: Send> Sync for Scattered<'_, T> {}
 impl<'a, T: Pod> Scattered<'a, T> {
     pub fn new(tensor: &'a mut Tensor) -> Result<Self> {
         tensor.as_mut_slice().map(Self::of_slice)
+    }
+
+    /// For a result that is yet to be written. Each thread first takes the faults of pages of its own,
+    /// since threads that write neighbouring rows would all wait for the same page.
+    pub fn unwritten(tensor: &'a mut Tensor, workers: &Workers) -> Result<Self> {
+        const SHARE: usize = 2 << 20;
+        let all: &mut [T] = tensor.as_mut_slice()?;
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(all);
+        if workers.count() > 1 && bytes.len() > 4 * SHARE {
+            let (head, rest) = bytes.split_at_mut(bytes.as_ptr().align_offset(SHARE));
+            workers.for_each(std::iter::once(head).chain(rest.chunks_mut(SHARE)), |share| {
+                share.iter_mut().step_by(4096).for_each(|byte| *byte = 0);
+            });
+        }
+        Ok(Self::of_slice(all))
     }
 
     pub fn of_slice(all: &'a mut [T]) -> Self {

@@ -10,7 +10,7 @@ use super::lattice::{Neighbor, Shift, Vector, dot};
 use super::space::HostPeriodic;
 use super::{Pairs, Periodic, Plan};
 use crate::cells::Cells;
-use crate::cpu::{Scattered, make_room, prefetch, vectorized};
+use crate::cpu::{Scattered, Workers, make_room, prefetch, vectorized};
 use crate::points::{Cloud, Real};
 use crate::torch::{TensorExt, empty};
 use crate::walk::cpu::{Counted, Finder, HostWalk, Query, keep_least};
@@ -215,8 +215,13 @@ impl<'a> Host<'a> {
     {
         let (length, copies) = (pairs.j.numel(), plan.copies);
         let (firsts, results) = (
-            Scattered::<i64>::new(&mut pairs.i)?,
-            Results::<i64, T, D>::new(&mut pairs.j, &mut pairs.shifts, &mut pairs.vectors)?,
+            Scattered::<i64>::unwritten(&mut pairs.i, &self.walk.workers)?,
+            Results::<i64, T, D>::new(
+                &mut pairs.j,
+                &mut pairs.shifts,
+                &mut pairs.vectors,
+                &self.walk.workers,
+            )?,
         );
         let write = |query: &Query<f64>,
                      row: Range<usize>,
@@ -266,8 +271,12 @@ impl<'a> Host<'a> {
         [i32; D]: Pod,
     {
         let k = pairs.j.shape()[1] as usize;
-        let results =
-            Results::<i32, T, D>::new(&mut pairs.j, &mut pairs.shifts, &mut pairs.vectors)?;
+        let results = Results::<i32, T, D>::new(
+            &mut pairs.j,
+            &mut pairs.shifts,
+            &mut pairs.vectors,
+            &self.walk.workers,
+        )?;
         let (counts, truncated) =
             (Scattered::<u32>::new(counts)?, Scattered::<u8>::new(truncated)?);
         self.walk.for_each(|query, finder, ranked: &mut Ranked| {
@@ -304,11 +313,16 @@ where
     [T; D]: Pod,
     [i32; D]: Pod,
 {
-    fn new(j: &'a mut Tensor, shifts: &'a mut Tensor, vectors: &'a mut Tensor) -> Result<Self> {
+    fn new(
+        j: &'a mut Tensor,
+        shifts: &'a mut Tensor,
+        vectors: &'a mut Tensor,
+        workers: &Workers,
+    ) -> Result<Self> {
         Ok(Self {
-            j: Scattered::new(j)?,
-            shifts: Scattered::new(shifts)?,
-            vectors: Scattered::new(vectors)?,
+            j: Scattered::unwritten(j, workers)?,
+            shifts: Scattered::unwritten(shifts, workers)?,
+            vectors: Scattered::unwritten(vectors, workers)?,
         })
     }
 

@@ -8,7 +8,7 @@ use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
 use super::{AHEAD, Coordinate, Finder, HostWalk, Query};
-use crate::cpu::{atomic_u64, prefetch};
+use crate::cpu::{Workers, atomic_u64, prefetch};
 use crate::torch::{TensorExt, empty};
 use crate::walk::Counting;
 
@@ -25,6 +25,23 @@ pub struct Counted {
     /// Hits that the count saved, so that the fill need not test again, and where each task's are.
     notes: Tensor,
     noted: Vec<Option<Range<usize>>>,
+}
+
+/// Turns a first word and the rows' lengths into their splits, and returns the last.
+fn accumulate(workers: &Workers, splits: &mut [u64]) -> u64 {
+    const CHUNK: usize = 1 << 15;
+    splits[0] = 0;
+    let mut starts = vec![0; splits.len().div_ceil(CHUNK)];
+    let sums = splits.chunks(CHUNK).zip(&mut starts[1..]);
+    workers.for_each(sums, |(lengths, sum)| *sum = lengths.iter().sum());
+    (1..starts.len()).for_each(|chunk| starts[chunk] += starts[chunk - 1]);
+    workers.for_each(splits.chunks_mut(CHUNK).zip(starts), |(splits, mut end)| {
+        for split in splits {
+            end += *split;
+            *split = end;
+        }
+    });
+    splits[splits.len() - 1]
 }
 
 impl<T: Coordinate> HostWalk<'_, T> {
@@ -71,12 +88,7 @@ impl<T: Coordinate> HostWalk<'_, T> {
             *noted = Some(start..start + own.len());
         });
 
-        let (all, mut pairs) = (splits.as_mut_slice::<u64>()?, 0);
-        all[0] = 0;
-        for split in all {
-            pairs += *split;
-            *split = pairs;
-        }
+        let pairs = accumulate(&self.workers, splits.as_mut_slice()?);
         Ok(Counted { splits, pairs: limit.check(pairs)?, by_query, notes, noted })
     }
 

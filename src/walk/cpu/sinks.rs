@@ -104,8 +104,10 @@ impl<T: Coordinate> HostWalk<'_, T> {
         listing: Listing,
         lists: &mut Lists,
     ) -> Result<()> {
-        let (index, distances) =
-            (Scattered::<I>::new(&mut lists.index)?, Scattered::<T>::new(&mut lists.distances)?);
+        let (index, distances) = (
+            Scattered::<I>::unwritten(&mut lists.index, &self.workers)?,
+            Scattered::<T>::unwritten(&mut lists.distances, &self.workers)?,
+        );
         let report = listing.distances.unwrap_or(Report::Measure);
         self.fill(
             (counted, counted.pairs),
