@@ -107,8 +107,9 @@ pub struct HostCells<'a, T> {
 }
 
 impl<T: Real> HostCells<'_, T> {
-    /// For each of some rows, the first slice that the ball touches and the number of them.
-    #[inline(always)]
+    /// For each of some rows, the first slice that the ball touches and the number of them. Inlined,
+    /// the compiler turns its vectors into branches.
+    #[inline(never)]
     fn trim(&self, x: &Span, y_gaps: [f32; LANES], z_gap: f32) -> ([u32; LANES], [u32; LANES]) {
         let (reach, slices) = (self.reach_in_cells, (1 << self.buckets.layout.x_shift()) as f32);
         // Half the ball's length within the row, or a negative number if it misses the row.
@@ -132,18 +133,23 @@ impl<T: Real> HostCells<'_, T> {
         (firsts, std::array::from_fn(length))
     }
 
-    /// Appends `length` buckets of a row, from the one that is `along_row + skipped` past its start.
+    /// Appends `length` buckets of a row, from the one that is `along_row + skipped` past its start, and
+    /// returns their end.
     #[inline(always)]
-    fn list_row(&self, row: u64, [along_row, skipped, length]: [u32; 3], runs: &mut Vec<Run>) {
+    fn list_row(
+        &self,
+        row: u64,
+        [along_row, skipped, length]: [u32; 3],
+        runs: &mut Vec<Run>,
+    ) -> u32 {
         let count = self.buckets.count;
         let begin = wrap(scale_down(row, count) + along_row, count) + skipped;
         if begin + length <= count {
             runs.push([begin, begin + length].map(|bucket| self.starts[bucket as usize]));
-            // Later queries go on along the row.
-            prefetch(self.starts, (begin + 2 * length) as usize);
         } else {
             self.list_wrapped(begin, begin + length, runs);
         }
+        begin + length
     }
 
     /// For buckets that go past the table's end.
@@ -172,16 +178,22 @@ impl<T: Real> Runs<T> for HostCells<'_, T> {
         debug_assert!(y.last < MAX_ROWS && z.last < MAX_ROWS);
         let along_row = self.buckets.along_row(x.first);
         let mut layer = layout.row(y.first, z.first, query.item);
+        let y_gaps = |first: u32| std::array::from_fn(|lane| y.gap(first + lane as u32));
+        // Most balls touch no more rows than these.
+        let first_y_gaps = y_gaps(0);
         for z_cell in 0..z.last + 1 {
-            let mut row = layer;
-            for y_first in (0..y.last + 1).step_by(LANES) {
-                let y_gaps = std::array::from_fn(|lane| y.gap(y_first + lane as u32));
-                let (firsts, lengths) = self.trim(&x, y_gaps, z.gap(z_cell));
-                let rows = (y.last + 1 - y_first) as usize;
-                for (first, length) in firsts.into_iter().zip(lengths).take(rows) {
+            let (mut row, mut left, mut gaps) = (layer, y.last + 1, first_y_gaps);
+            loop {
+                let (firsts, lengths) = self.trim(&x, gaps, z.gap(z_cell));
+                for (first, length) in firsts.into_iter().zip(lengths).take(left as usize) {
                     self.list_row(row, [along_row, first, length], runs);
                     row = row.wrapping_add(layout.y_stride);
                 }
+                if left <= LANES as u32 {
+                    break;
+                }
+                left -= LANES as u32;
+                gaps = y_gaps(y.last + 1 - left);
             }
             layer = layer.wrapping_add(layout.z_stride);
         }
@@ -202,7 +214,9 @@ impl<T: Real> Runs<T> for HostCells<'_, T> {
         let slices = [self.buckets.along_row(x), 0, x_last + 1];
         for z in z..=z + i64::from(z_last) {
             for y in y..=y + i64::from(y_last) {
-                self.list_row(layout.row(y, z, item), slices, runs);
+                let end = self.list_row(layout.row(y, z, item), slices, runs);
+                // The next box goes on along the row.
+                prefetch(self.starts, (end + x_last) as usize);
             }
         }
         true

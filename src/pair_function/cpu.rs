@@ -10,7 +10,7 @@ use super::graph::*;
 use super::ops::{BLOCK, File, Op, Registers, Type};
 use super::plan::{Pass, Reduce};
 use super::tables::{HostTables, Tables};
-use crate::cpu::{LANES, Scattered, Vectors, make_room, prefetch, with_vectors};
+use crate::cpu::{LANES, Scattered, Vectors, make_room, prefetch, prefetch_row, with_vectors};
 use crate::points::Real;
 use crate::torch::IndexError;
 use crate::walk::cpu::{Coordinate, HostWalk, Query};
@@ -28,8 +28,9 @@ pub struct Steps {
     registers: Vec<usize>,
     /// Of reals, and of integers.
     counts: [usize; 2],
-    /// The tables of reals whose rows are read for the other end, and those that are written.
+    /// The tables of reals whose rows are read for the other end and for the query, and those that are written.
     gathered: Vec<Table>,
+    own: Vec<Table>,
     written: Vec<Table>,
 }
 
@@ -60,18 +61,17 @@ impl Steps {
                 }
             }
         }
-        let is_gathered = |table| {
-            pass.nodes
-                .iter()
-                .any(|it| matches!(*it, Node::Read((of, At::Row(End::Other, _))) if of == table))
+        let read_for = |end: End| {
+            let reads = |table, node: &Node| matches!(*node, Node::Read((of, At::Row(at, _))) if of == table && at == end);
+            (0..INTEGERS).filter(|&table| pass.nodes.iter().any(|it| reads(table, it))).collect()
         };
         let is_written =
             |table| pass.outputs.iter().any(|it| matches!(it.0, (of, At::Row(..)) if of == table));
-        let gathered = (0..INTEGERS).filter(|&table| is_gathered(table)).collect();
         Self {
             registers,
             counts,
-            gathered,
+            gathered: read_for(End::Other),
+            own: read_for(End::Own),
             written: (0..FIELDS).filter(|&table| is_written(table)).collect(),
         }
     }
@@ -251,6 +251,10 @@ impl<'a, T: Real> Block<'a, T> {
             self.others[pairs.clone()]
                 .iter()
                 .for_each(|&other| prefetch(all, other as usize * width));
+        }
+        for &table in &self.steps.own {
+            let width = self.pass.widths[table];
+            prefetch_row(self.tables.reals[table], query.index * width, width);
         }
         for &table in &self.steps.written {
             let width = self.pass.widths[table];

@@ -187,7 +187,7 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
     pub(super) fn tasks(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<T> {
         let count = self.count;
         // A power of two, so that it ends where a leaf of the tree does.
-        let task = 1 << (count / (32 * self.workers.count())).clamp(1, 512).ilog2();
+        let task = 1 << (count / (32 * (self.workers.count() - 1) + 1)).clamp(1, 512).ilog2();
         (0..count).step_by(task).map(move |first| first..count.min(first + task))
     }
 
