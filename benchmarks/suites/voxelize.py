@@ -59,7 +59,10 @@ def scenes(size: int, device: str) -> Iterator[tuple[str, torch.Tensor, float]]:
 def run(device: str, sizes: list[int] | None) -> Iterator[Row]:
     peers = {
         "unique(dim=0) + scatter": [by_rows],
-        "packed unique + scatter": [by_packed_keys, partial(by_packed_keys, mean=mean_by_index_add)],
+        "packed unique + scatter": [
+            by_packed_keys,
+            partial(by_packed_keys, mean=mean_by_index_add),
+        ],
     }
     if device == "cpu":
         # There it takes ten times as long as the other.

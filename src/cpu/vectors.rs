@@ -145,7 +145,8 @@ mod tests {
 
     fn agrees_with_portable<T: Real>(vectors: Vectors) {
         let plain = Vectors(Set::Portable);
-        let number = |n: usize| if n % 11 == 0 { T::nan() } else { T::of((n * n % 23) as f64) };
+        let number =
+            |n: usize| if n.is_multiple_of(11) { T::nan() } else { T::of((n * n % 23) as f64) };
         for seed in 0..2000 {
             let (values, limit): ([T; LANES], T) =
                 (from_fn(|i| number(seed + 3 * i)), number(seed));

@@ -13,11 +13,6 @@ pub fn outline(call: &Call) -> Result<Cloud> {
     Cloud::outline("points", call.get("points")?)?.with_batch("batch", call.get("batch")?)
 }
 
-/// An argument that not every schema has.
-fn optional<'a>(call: &'a Call, name: &str) -> Option<&'a Tensor> {
-    call.get(name).ok()
-}
-
 pub struct Request {
     /// Only an outline.
     pub points: Cloud,
@@ -41,7 +36,7 @@ impl Request {
 
     fn whole(call: &Call, metric: Metric, inclusive: bool) -> Result<Self> {
         let radius: f64 = call.get("radius")?;
-        match (optional(call, "radii"), optional(call, "point_radii")) {
+        match (call.optional("radii"), call.optional("point_radii")) {
             (None, None) => ensure_length("radius", radius)?,
             (None, Some(_)) => ensure!(
                 radius.is_finite() && radius >= 0.0,
@@ -51,7 +46,7 @@ impl Request {
         }
         let request = Self::new(call, radius, metric, inclusive)?;
         ensure!(
-            optional(call, "cell").is_none() || !request.search().radii.vary(),
+            call.optional("cell").is_none() || !request.search().radii.vary(),
             "radius must be a number with a cell, got one for each query"
         );
         Ok(request)
@@ -62,7 +57,7 @@ impl Request {
     pub fn capped(call: &Call, inclusive: bool) -> Result<Self> {
         let radius = call.get::<Option<f64>>("radius")?.unwrap_or(f64::INFINITY);
         ensure!(
-            radius > 0.0 || optional(call, "radii").is_some(),
+            radius > 0.0 || call.optional("radii").is_some(),
             "radius must be positive, got {radius}"
         );
         Self::new(call, radius, Metric::parse(call.get("metric")?)?, inclusive)
@@ -77,7 +72,7 @@ impl Request {
         let points = outline(call)?;
         let queries = points.queries_of(call)?;
         let radii = |argument, name, of: &Cloud, each| {
-            optional(call, argument).map(|radii| checked_radii(name, radii, of, each)).transpose()
+            call.optional(argument).map(|radii| checked_radii(name, radii, of, each)).transpose()
         };
         Ok(Self {
             ball: with_real!(points, Ball::new(radius, metric, inclusive)),
@@ -106,7 +101,7 @@ impl Request {
     /// The points, for a call whose argument `table` may hold them already. Given queries then read
     /// only that, so a few of them cost little in a large cloud.
     pub fn points_for(&self, call: &Call, table: &str) -> Result<Cloud> {
-        if self.queries.is_some() && optional(call, table).is_some() {
+        if self.queries.is_some() && call.optional(table).is_some() {
             outline(call)
         } else {
             self.points.converted()
@@ -136,7 +131,8 @@ impl Request {
     }
 
     pub fn clouds(&self, call: &Call) -> Result<usize> {
-        let clouds: i64 = optional(call, "clouds")
+        let clouds: i64 = call
+            .optional("clouds")
             .and_then(|it| it.shape().first())
             .map_or(1, |&rows| rows.max(1));
         let counts = [self.points.count, self.search().query_count()];
@@ -144,7 +140,7 @@ impl Request {
             counts.iter().all(|count| count % clouds as usize == 0),
             "clouds must divide the numbers of points and queries, {counts:?}, got {clouds}"
         );
-        let is_alone = !self.points.is_batched() && optional(call, "cells").is_none();
+        let is_alone = !self.points.is_batched() && call.optional("cells").is_none();
         ensure!(clouds == 1 || is_alone, "clouds must be 1 with a batch or cells, got {clouds}");
         Ok(clouds as usize)
     }

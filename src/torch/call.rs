@@ -43,10 +43,17 @@ impl<'a> Call<'a> {
     }
 
     pub fn get<T: FromValue<'a>>(&'a self, name: &str) -> Result<T> {
-        let argument = self.arguments.iter().find(|(declared, _)| *declared == name);
-        argument
-            .and_then(|(_, value)| T::from_value(value))
-            .with_context(|| format!("{name} is missing or has the wrong type"))
+        self.find(name).with_context(|| format!("{name} is missing or has the wrong type"))
+    }
+
+    /// A tensor that not every schema has. It makes no error, whose backtrace would be slow.
+    pub fn optional(&'a self, name: &str) -> Option<&'a Tensor> {
+        self.find(name)
+    }
+
+    fn find<T: FromValue<'a>>(&'a self, name: &str) -> Option<T> {
+        let (_, value) = self.arguments.iter().find(|(declared, _)| *declared == name)?;
+        T::from_value(value)
     }
 }
 

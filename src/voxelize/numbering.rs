@@ -119,12 +119,8 @@ impl Numbering {
     pub fn expect(&mut self, next: usize, (done, total): (usize, usize)) {
         if !self.has_room(next) {
             let times = if self.slots.len() < CACHED_SLOTS { 15 } else { 3 };
-            let rest = if done == 0 {
-                total.min(8 * BLOCK)
-            } else {
-                self.keys.len() * (total - done).min(times * done) / done
-            };
-            self.reserve(next + rest);
+            let rest = (self.keys.len() * (total - done).min(times * done)).checked_div(done);
+            self.reserve(next + rest.unwrap_or(total.min(8 * BLOCK)));
         }
     }
 

@@ -178,6 +178,22 @@ def test_large_scenes_match_a_kd_tree_on_any_number_of_threads(device, scene):
         assert_same(radius_search(points, 1.0, points, batch, batch), found)
 
 
+@pytest.mark.parametrize("cell_width", [0.5, 1, 2.4])
+@pytest.mark.parametrize("dims", [1, 2, 3])
+def test_a_rows_order_does_not_depend_on_the_other_queries(dims, cell_width):
+    """Queries that lie close together share their candidates, and lone ones do not."""
+    points, batch = torch.rand(6000, dims) * 600 ** (1 / dims) / 2, torch.randint(2, (6000,))
+    grid = HashGrid()
+    grid.build(points, cell_width, batch)
+    whole, others = grid.search(1.0), grid.search(1.0, exclude_self=True)
+    for query in range(0, 6000, 97):
+        own = slice(query, query + 1)
+        alone = grid.search(1.0, points[own], batch[own]).index
+        assert torch.equal(whole.index[slice(*whole.row_splits[query : query + 2])], alone)
+        row = others.index[slice(*others.row_splits[query : query + 2])]
+        assert torch.equal(row, alone[alone != query])
+
+
 def test_cuda_agrees_with_the_cpu(cuda):
     points, queries = torch.rand(300_000, 3), torch.rand(100_000, 3)
     for search in (

@@ -208,6 +208,21 @@ def test_same_bits_on_every_device_thread_count_and_batch(device, reduce, dtype)
     assert torch.equal(voxels.features[1::2].cpu(), expected.features)
 
 
+@pytest.mark.parametrize("size", [0.02, 0.3], ids=["mostly alone", "mostly repeated"])
+def test_voxels_that_several_threads_meet(device, size):
+    points = torch.randn(50_000, 3, device=device)
+    points[::9, 1], points[17_000:27_000] = NAN, NAN
+    with threads(6):
+        check(points, size, torch.randint(2, (50_000,), device=device))
+        whole = voxelize(points, size)
+        count = len(whole.counts)
+        for most in (0, 100, count // 2, count, count + 5000):
+            voxels, kept = voxelize(points, size, max_voxels=most), min(most, count)
+            assert torch.equal(voxels.inverse, whole.inverse.where(whole.inverse < most, -1))
+            for part, expected in [(voxels.coords, whole.coords), (voxels.counts, whole.counts)]:
+                assert torch.equal(part[:kept], expected[:kept]) and not part[kept:].any()
+
+
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 def test_gradients(device, reduce):
     points = torch.rand(20, 2, device=device)
