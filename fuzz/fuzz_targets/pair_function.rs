@@ -98,6 +98,8 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
         let end = text.len().min(start + usize::from(length % 8));
         text.splice(start..end, new.bytes());
     }
+    // What is not UTF-8 is refused as no string, before it is parsed.
+    let text = String::from_utf8_lossy(&text);
 
     let kind = if input.is_double { Kind::Double } else { Kind::Float };
     let points = input.scene.points().to_kind(kind);
@@ -115,7 +117,7 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
                 ("cell", given(input.is_periodic, tensor(&cell))),
                 ("pbc", Value::IntList(&[1])),
                 ("exclude_self", Value::Bool(false)),
-                ("program", Value::Str(&text)),
+                ("program", Value::Str(text.as_bytes())),
                 ("reduce", Value::Str([b"sum", b"max", b"min"][usize::from(input.reduce % 3)])),
             ]);
             arguments.extend(
