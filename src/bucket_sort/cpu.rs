@@ -10,13 +10,13 @@ use crate::cpu::{Workers, atomic_u64};
 use crate::torch::{TensorExt, empty};
 
 /// Items of one task, in passes that do little for each.
-pub const CHUNK: usize = 1 << 14;
+pub const CHUNK: usize = 1 << 13;
 /// More streams of writes than this would overflow the first-level cache.
 const MAX_PARTITIONS: usize = 512;
 
 /// The threads for sorting `count` items.
 pub fn workers(count: usize) -> Result<Workers> {
-    Workers::new(count > 2 * CHUNK)
+    Workers::new(count > 4 * CHUNK)
 }
 
 /// Every item's bucket. `fill` is given a range of items, and writes their buckets.

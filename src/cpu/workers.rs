@@ -37,22 +37,33 @@ impl Workers {
         tasks: impl Iterator<Item = T> + Send,
         work: impl Fn(T) + Sync,
     ) {
-        if self.count == 1 || tasks.size_hint().1.is_some_and(|most| most <= 1) {
-            return tasks.for_each(work);
-        }
+        self.for_each_with(tasks, || (), |(), task| work(task));
+    }
+
+    /// As `for_each`, with state that each thread makes once and keeps for its tasks.
+    pub fn for_each_with<T, State>(
+        &self,
+        tasks: impl Iterator<Item = T> + Send,
+        start: impl Fn() -> State + Sync,
+        work: impl Fn(&mut State, T) + Sync,
+    ) {
+        let threads = tasks.size_hint().1.map_or(self.count, |most| most.min(self.count));
         let tasks = Mutex::new(tasks);
-        let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
-        self.on_each_thread(&|| std::iter::from_fn(&next).for_each(&work));
+        let drain = || {
+            let mut state = start();
+            let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
+            std::iter::from_fn(next).for_each(|task| work(&mut state, task));
+        };
+        if threads <= 1 { drain() } else { Self::on_each_thread(threads, &drain) }
     }
 
     /// The pool lasts for this one job, since it only borrows its threads.
-    fn on_each_thread(&self, work: &(dyn Fn() + Sync)) {
+    fn on_each_thread(threads: usize, work: &(dyn Fn() + Sync)) {
         let mut workers = Vec::new();
-        let builder =
-            ThreadPoolBuilder::new().num_threads(self.count - 1).spawn_handler(|worker| {
-                workers.push(worker);
-                Ok(())
-            });
+        let builder = ThreadPoolBuilder::new().num_threads(threads - 1).spawn_handler(|worker| {
+            workers.push(worker);
+            Ok(())
+        });
         let pool = builder.build().expect("no thread is started");
         let (workers, finished) = (Mutex::new(workers), AtomicUsize::new(0));
         let lead = |helpers: usize| {
@@ -72,6 +83,6 @@ impl Workers {
             drop(pool);
         };
         let next_worker = || workers.lock().unwrap_or_else(PoisonError::into_inner).pop();
-        team::run(self.count, lead, || next_worker().expect("one for each helper").run());
+        team::run(threads, lead, || next_worker().expect("one for each helper").run());
     }
 }

@@ -223,6 +223,22 @@ def test_voxels_that_several_threads_meet(device, size):
                 assert torch.equal(part[:kept], expected[:kept]) and not part[kept:].any()
 
 
+@pytest.mark.parametrize("size", [0.02, 0.3], ids=["mostly alone", "mostly repeated"])
+@pytest.mark.parametrize("thread_count", [1, 7])
+def test_a_large_cloud_equals_unique(device, size, thread_count):
+    points = torch.randn(400_000, 3)
+    points[100_000:240_000] = NAN
+    with threads(thread_count):
+        voxels = voxelize(points.to(device), size)
+    is_in = points.isfinite().all(dim=1)
+    cells = (points[is_in] / size).floor().int().numpy()
+    _, firsts, counts = np.unique(cells, axis=0, return_index=True, return_counts=True)
+    coords, inverse = voxels.coords.cpu().numpy(), voxels.inverse.cpu()
+    assert np.array_equal(coords, cells[np.sort(firsts)])
+    assert np.array_equal(voxels.counts.cpu(), counts[firsts.argsort()])
+    assert np.array_equal(coords[inverse[is_in]], cells) and (inverse[~is_in] == -1).all()
+
+
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 def test_gradients(device, reduce):
     points = torch.rand(20, 2, device=device)

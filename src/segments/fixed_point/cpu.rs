@@ -7,12 +7,17 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::{INFINITY_BITS, MAX_CHANNELS, Scale, Stored};
-use crate::cpu::{LANES, Vectors, Workers, filled, make_room, prefetch_row, with_vectors};
+use crate::cpu::{
+    LANES, Vectors, Workers, filled, make_room, prefetch, prefetch_row, with_vectors,
+};
 use crate::segments::{HostIndex, Index, Values};
 use crate::torch::TensorExt;
 
+/// A thread takes several turns, so that its tallies stay in the cache, but each reads the index again.
+const CACHED_ROWS: usize = 1 << 16;
+const MAX_TURNS: usize = 8;
 /// The terms that are selected at once.
-const BLOCK: usize = 512;
+const BLOCK: usize = 2048;
 /// Their rows, and their places in the block.
 type Selected = [[u32; BLOCK + LANES]; 2];
 
@@ -71,7 +76,7 @@ pub fn sum(
     by_channels[values.channels - 1](values.tensor.as_slice()?, index, result, counts, stored)
 }
 
-/// Each thread reads all of the index and sums its own share of the rows.
+/// A task reads all of the index and sums its own share of the rows.
 fn sum_shares<const CHANNELS: usize>(
     values: &[f32],
     index: &Index,
@@ -80,7 +85,8 @@ fn sum_shares<const CHANNELS: usize>(
     stored: Option<&Stored>,
 ) -> Result<()> {
     let workers = Workers::new(index.length > 1 << 14)?;
-    let share = index.limit.div_ceil(workers.count());
+    let turns = index.limit.div_ceil(workers.count() * CACHED_ROWS).min(MAX_TURNS);
+    let share = index.limit.div_ceil(workers.count() * turns);
     let (buffer, sources) = match stored {
         Some(stored) => (stored.buffer.as_slice::<f32>()?, stored.sources.as_slice()?),
         None => (&[][..], &[][..]),
@@ -94,10 +100,10 @@ fn sum_shares<const CHANNELS: usize>(
     let mut counts = counts.map(|counts| counts.chunks_mut(share));
     let shares = result.as_chunks_mut().0.chunks_mut(share).zip((0..).step_by(share));
     let shares = shares.map(|share| (share, counts.as_mut().and_then(Iterator::next)));
-    workers.for_each(shares, |((result, first), counts)| {
+    workers.for_each_with(shares, Vec::new, |tallies, ((result, first), counts)| {
         with_vectors(
             #[inline(always)]
-            |vectors| terms.sum(vectors, first, result, counts),
+            |vectors| terms.sum(vectors, first, tallies, result, counts),
         );
     });
     Ok(())
@@ -161,6 +167,9 @@ impl<const CHANNELS: usize> Terms<'_, CHANNELS> {
         for (values, start) in self.values.chunks(BLOCK).zip((0..).step_by(BLOCK)) {
             let count = self.select(vectors, start..start + values.len(), rows, &mut own);
             let [own_rows, offsets] = &own;
+            if count < BLOCK / 2 {
+                offsets[..count].iter().for_each(|&offset| prefetch(values, offset as usize));
+            }
             for ((&row, &offset), &later) in
                 own_rows[..count].iter().zip(offsets).zip(&own_rows[LANES..])
             {
@@ -175,11 +184,14 @@ impl<const CHANNELS: usize> Terms<'_, CHANNELS> {
         &self,
         vectors: Vectors,
         first: usize,
+        tallies: &mut Vec<Tally<CHANNELS>>,
         result: &mut [[f32; CHANNELS]],
         counts: Option<&mut [u32]>,
     ) {
         let (rows, is_mean) = (first..first + result.len(), counts.is_some());
-        let mut tallies = filled(rows.len(), Tally::<CHANNELS>::EMPTY);
+        tallies.clear();
+        make_room(tallies, rows.len());
+        tallies.resize(rows.len(), Tally::EMPTY);
         self.visit(
             (vectors, &rows),
             &mut tallies[..],
@@ -197,7 +209,7 @@ impl<const CHANNELS: usize> Terms<'_, CHANNELS> {
                 inexact.push(row);
             }
         }
-        counts.into_iter().flatten().zip(&tallies).for_each(|(count, tally)| *count = tally.count);
+        counts.into_iter().flatten().zip(&*tallies).for_each(|(count, tally)| *count = tally.count);
         if let [lowest, .., highest] | [lowest @ highest] = inexact[..] {
             let rows = first + lowest..first + highest + 1;
             inexact.iter_mut().for_each(|row| *row -= lowest);

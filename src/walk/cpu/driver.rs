@@ -56,10 +56,9 @@ impl<T: Coordinate> HostWalk<'_, T> {
         let lengths = atomic_u64(&mut splits.as_mut_slice()?[1..]);
         let (room, is_full) = (Mutex::new(notes.as_mut_slice::<u32>()?), AtomicBool::new(false));
         let so_far = AtomicU64::new(0);
-        self.workers.for_each(self.tasks().zip(&mut noted), |(positions, noted)| {
-            let (mut finder, mut unreported) = (self.finder(positions.end), 0);
-            let mut own =
-                (!is_full.load(Relaxed)).then(|| Vec::with_capacity(16 * positions.len()));
+        self.for_each_task(noted.iter_mut(), |positions, noted, finder, own: &mut Vec<u32>| {
+            own.clear();
+            let (mut own, mut unreported) = ((!is_full.load(Relaxed)).then_some(own), 0);
             let mut take = |found: usize, notes: [&[u32]; 2]| {
                 let _ = own.take_if(|own| own.len() + notes[1].len() > MAX_NOTES);
                 if let Some(own) = &mut own {
@@ -84,7 +83,7 @@ impl<T: Coordinate> HostWalk<'_, T> {
             let (start, share) = (spare_words - room.len(), room.split_off_mut(..own.len()));
             drop(room);
             let Some(share) = share else { return is_full.store(true, Relaxed) };
-            share.copy_from_slice(&own);
+            share.copy_from_slice(own);
             *noted = Some(start..start + own.len());
         });
 
@@ -122,8 +121,7 @@ impl<T: Coordinate> HostWalk<'_, T> {
             (counted.splits.as_slice()?, counted.notes.as_slice()?);
         let by_query = counted.by_query;
         let part_of = |row: usize| splits[row].min(length)..splits[row + 1].min(length);
-        self.workers.for_each(self.tasks().zip(&counted.noted), |(positions, noted)| {
-            let (mut finder, mut scratch) = (self.finder(positions.end), Scratch::default());
+        self.for_each_task(counted.noted.iter(), |positions, noted, finder, scratch| {
             finder.notes = &notes[noted.clone().unwrap_or_default()];
             for position in positions {
                 prefetch(splits, self.row_at(position + 2 * AHEAD, by_query));
@@ -131,7 +129,7 @@ impl<T: Coordinate> HostWalk<'_, T> {
                 let (query, row) = (self.query_at(position), self.row_at(position, by_query));
                 finder.noted = noted.is_some().then(|| splits[row + 1] - splits[row]);
                 if !part_of(row).is_empty() {
-                    write(&query, part_of(row), &mut finder, &mut scratch);
+                    write(&query, part_of(row), finder, scratch);
                 } else if noted.is_some() {
                     finder.visit(&query, |_, _| false);
                 }

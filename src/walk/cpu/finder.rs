@@ -39,6 +39,11 @@ impl<'a, T: Coordinate> Finder<'a, T> {
         Self { walk, scanner, runs, tile, decided, is_tiled: false, end, notes: &[], noted: None }
     }
 
+    /// For another task, which ends at the position `end`.
+    pub(super) fn restart(&mut self, end: usize) {
+        (self.end, self.decided, self.noted) = (end, 0..0, None);
+    }
+
     /// Whether the tile holds a view's candidates. Hits are in the same order either way, so it does
     /// not matter where tasks begin.
     #[inline(always)]

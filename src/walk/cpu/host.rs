@@ -187,7 +187,7 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
     pub(super) fn tasks(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<T> {
         let count = self.count;
         // A power of two, so that it ends where a leaf of the tree does.
-        let task = 1 << (count / (32 * (self.workers.count() - 1) + 1)).clamp(1, 512).ilog2();
+        let task = 1 << (count / (16 * (self.workers.count() - 1) + 1)).clamp(1, 512).ilog2();
         (0..count).step_by(task).map(move |first| first..count.min(first + task))
     }
 
@@ -196,10 +196,26 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
         &self,
         sink: impl Fn(&Query<T>, &mut Finder<T>, &mut Scratch) + Sync,
     ) {
-        self.workers.for_each(self.tasks(), |positions| {
-            let (mut finder, mut scratch) = (self.finder(positions.end), Scratch::default());
-            positions.for_each(|at| sink(&self.query_at(at), &mut finder, &mut scratch));
+        self.for_each_task(std::iter::repeat(()), |positions, (), finder, scratch| {
+            positions.for_each(|at| sink(&self.query_at(at), finder, scratch));
         });
+    }
+
+    /// Gives `work` each task's positions, its item of `items`, and its thread's finder and scratch.
+    pub(super) fn for_each_task<'b, Item, Scratch: Default>(
+        &'b self,
+        items: impl Iterator<Item = Item> + Send,
+        work: impl Fn(Range<usize>, Item, &mut Finder<'b, T>, &mut Scratch) + Sync,
+    ) {
+        let start = || (self.finder(0), Scratch::default());
+        self.workers.for_each_with(
+            self.tasks().zip(items),
+            start,
+            |(finder, scratch), (positions, item)| {
+                finder.restart(positions.end);
+                work(positions, item, finder, scratch);
+            },
+        );
     }
 
     /// For queries that are taken in order, up to the position `end`.

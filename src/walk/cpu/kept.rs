@@ -177,9 +177,8 @@ impl<T: Coordinate> HostWalk<'_, T> {
             are_all_open: matches!(keeping.open, OpenRows::All),
             is_any_open: AtomicBool::new(false),
         };
-        self.workers.for_each(self.tasks(), |positions| {
-            let mut finder = self.finder(positions.end);
-            sink(Rows { walk: self, shared: &shared, positions }, &mut finder);
+        self.for_each_task(std::iter::repeat(()), |positions, (), finder, ()| {
+            sink(Rows { walk: self, shared: &shared, positions }, finder);
         });
         keeping.open =
             if shared.is_any_open.into_inner() { OpenRows::Marked } else { OpenRows::None };
