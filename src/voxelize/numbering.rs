@@ -21,6 +21,8 @@ pub const NONE: u32 = u32::MAX;
 const SLOTS_PER_KEY: usize = 4;
 /// A table of this many stays in the second-level cache.
 const CACHED_SLOTS: usize = 1 << 17;
+/// The keys between a prefetch and its use.
+const AHEAD: usize = 24;
 
 #[inline(always)]
 pub fn hash(key: &Key) -> u64 {
@@ -35,36 +37,54 @@ fn after(slot: usize, slots: usize) -> usize {
     if slot + 1 < slots { slot + 1 } else { 0 }
 }
 
+/// Where up to a `BLOCK` of keys start to probe, and their tags.
+struct Probes {
+    homes: [u32; BLOCK],
+    tags: [u32; BLOCK],
+}
+
+/// The slot that has a key or would take it, and the key's number or else `known`. `held` gives the key
+/// of a number, and for `known` this key. So no branch asks whether the key is new, which would often be
+/// mispredicted.
+#[inline(always)]
+fn probe<'a>(
+    slots: &[u32],
+    (key, home, tag): (&Key, u32, u32),
+    known: u32,
+    held: impl Fn(u32) -> &'a Key,
+) -> (usize, u32) {
+    let mut slot = home as usize;
+    loop {
+        let number = select_unpredictable(slots[slot] == NONE, known, slots[slot] ^ tag);
+        if number <= known && held(number) == key {
+            return (slot, number);
+        }
+        slot = after(slot, slots.len());
+    }
+}
+
 /// `held` has room after its `known` keys. Returns their new number.
 #[inline(always)]
 fn enter_block<const PREFETCHES: bool>(
-    (slots, held, mut known): (&mut [u32], &mut [Key], usize),
+    (slots, held, mut known): (&mut [u32], &mut [Key], u32),
     keys: &[Key],
-    homes: &[u32; BLOCK],
+    Probes { homes, tags }: &Probes,
     numbers: &mut [u32],
-) -> usize {
-    const AHEAD: usize = 16;
+) -> u32 {
     if PREFETCHES {
         homes[..2 * AHEAD].iter().for_each(|&home| prefetch(slots, home as usize));
     }
-    for (place, ((key, &home), result)) in keys.iter().zip(homes).zip(numbers).enumerate() {
+    for ((place, key), result) in (0..BLOCK).zip(keys).zip(numbers) {
         if PREFETCHES {
-            prefetch(slots, homes[(place + 2 * AHEAD) % BLOCK] as usize);
-            prefetch(held, known.min(slots[homes[(place + AHEAD) % BLOCK] as usize] as usize));
+            let [near, far] = [AHEAD, 2 * AHEAD].map(|ahead| (place + ahead) % BLOCK);
+            prefetch(slots, homes[far] as usize);
+            prefetch(held, known.min(slots[homes[near] as usize] ^ tags[near]) as usize);
         }
-        // An empty slot leads to this copy. So no branch asks whether the key is new, which would
-        // often be mispredicted.
-        held[known] = *key;
-        let mut slot = home as usize;
-        let number = loop {
-            let number = slots[slot].min(known as u32);
-            if held[number as usize] == *key {
-                break number;
-            }
-            slot = after(slot, slots.len());
-        };
-        (slots[slot], *result) = (number, number);
-        known += usize::from(number as usize == known);
+        held[known as usize] = *key;
+        let (slot, number) =
+            probe(slots, (key, homes[place], tags[place]), known, |it| &held[it as usize]);
+        (slots[slot], *result) = (tags[place] | number, number);
+        known += u32::from(number == known);
     }
     known
 }
@@ -73,19 +93,23 @@ fn enter_block<const PREFETCHES: bool>(
 pub struct Numbering {
     /// By number.
     pub keys: Vec<Key>,
-    /// Numbers, by linear probing.
+    /// By linear probing. Each is `NONE`, or a number with a *tag* above it: the bits of the key's hash
+    /// that there is room for, which spare most comparisons their fetch of a key.
     slots: Vec<u32>,
 }
 
 impl Numbering {
-    /// The first slots of up to a `BLOCK` of keys.
     #[inline(always)]
-    fn homes(&self, keys: &[Key]) -> [u32; BLOCK] {
-        let (mut homes, length) = ([0; BLOCK], u64::from(self.slots.len() as u32));
-        for (home, key) in homes.iter_mut().zip(keys) {
-            *home = (((hash(key) >> 32) * length) >> 32) as u32;
+    fn probes(&self, keys: &[Key]) -> Probes {
+        let (mut probes, length) =
+            (Probes { homes: [0; BLOCK], tags: [0; BLOCK] }, self.slots.len() as u32);
+        let tag_bits = u32::MAX << length.ilog2();
+        for ((home, tag), key) in probes.homes.iter_mut().zip(&mut probes.tags).zip(keys) {
+            let hash = hash(key);
+            (*home, *tag) =
+                ((((hash >> 32) * u64::from(length)) >> 32) as u32, hash as u32 & tag_bits);
         }
-        homes
+        probes
     }
 
     fn has_room(&self, additional: usize) -> bool {
@@ -103,12 +127,14 @@ impl Numbering {
         self.slots = Vec::new();
         self.slots = filled(length, NONE);
         for (keys, first) in self.keys.chunks(BLOCK).zip((0..).step_by(BLOCK)) {
-            for (number, &home) in (first..).zip(&self.homes(keys)[..keys.len()]) {
-                let mut slot = home as usize;
+            let Probes { homes, tags } = self.probes(keys);
+            for place in 0..keys.len() {
+                prefetch(&self.slots, homes[(place + AHEAD) % BLOCK] as usize);
+                let mut slot = homes[place] as usize;
                 while self.slots[slot] != NONE {
                     slot = after(slot, length);
                 }
-                self.slots[slot] = number;
+                self.slots[slot] = tags[place] | (first + place as u32);
             }
         }
     }
@@ -129,15 +155,15 @@ impl Numbering {
     pub fn enter(&mut self, keys: &[Key], numbers: &mut [u32]) {
         for (keys, numbers) in keys.chunks(BLOCK).zip(numbers.chunks_mut(BLOCK)) {
             self.reserve(keys.len());
-            let (homes, known) = (self.homes(keys), self.keys.len());
+            let (probes, known) = (self.probes(keys), self.keys.len());
             self.keys.resize(known + keys.len(), Key::default());
-            let table = (&mut self.slots[..], &mut self.keys[..], known);
+            let table = (&mut self.slots[..], &mut self.keys[..], known as u32);
             let known = if table.0.len() > CACHED_SLOTS {
-                enter_block::<true>(table, keys, &homes, numbers)
+                enter_block::<true>(table, keys, &probes, numbers)
             } else {
-                enter_block::<false>(table, keys, &homes, numbers)
+                enter_block::<false>(table, keys, &probes, numbers)
             };
-            self.keys.truncate(known);
+            self.keys.truncate(known as usize);
         }
     }
 
@@ -145,23 +171,19 @@ impl Numbering {
     pub fn find(&self, keys: &[Key], numbers: &mut [u32; BLOCK]) {
         let Some(last) = self.keys.len().checked_sub(1) else { return numbers.fill(NONE) };
         let (slots, held) = (&self.slots[..], &self.keys[..]);
-        let homes = with_vectors(
+        let Probes { homes, tags } = &with_vectors(
             #[inline(always)]
-            |_| self.homes(keys),
+            |_| self.probes(keys),
         );
-        for (number, &home) in numbers.iter_mut().zip(&homes[..keys.len()]) {
-            *number = slots[home as usize];
-            prefetch(held, last.min(*number as usize));
-        }
-        for ((key, number), &home) in keys.iter().zip(numbers).zip(&homes) {
-            let mut slot = home as usize;
-            // An empty slot leads to the key itself, so that only a collision is a branch.
-            while select_unpredictable(*number == NONE, key, &held[last.min(*number as usize)])
-                != key
-            {
-                slot = after(slot, slots.len());
-                *number = slots[slot];
-            }
+        homes[..keys.len()].iter().for_each(|&home| prefetch(slots, home as usize));
+        let known = held.len() as u32;
+        for ((place, key), result) in (0..BLOCK).zip(keys).zip(numbers) {
+            let near = (place + AHEAD) % BLOCK;
+            prefetch(held, last.min((slots[homes[near] as usize] ^ tags[near]) as usize));
+            let held =
+                |it: u32| select_unpredictable(it == known, key, &held[last.min(it as usize)]);
+            let (_, number) = probe(slots, (key, homes[place], tags[place]), known, held);
+            *result = select_unpredictable(number == known, NONE, number);
         }
     }
 }
