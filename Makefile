@@ -32,7 +32,7 @@ test-installed: cpp-example
 	$(PYTEST) -o pythonpath=tests $(ARGS)
 
 wheel check-wheel test-wheel:
-	$(MAKE) -f build_support/wheel/wheel.mk $@
+	$(MAKE) -f build_support/manylinux/wheel.mk $@
 
 docs: build
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/site

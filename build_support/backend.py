@@ -14,7 +14,7 @@ TORCH_IS_HIDDEN = """\
 torch-spatial-hash is built against your torch, but this build's environment has none.
 Install torch, and build without isolation:
     uv pip install "setuptools>=77" setuptools-rust
-    uv pip install --no-build-isolation <source>
+    uv pip install --no-cache --no-build-isolation <source>
 For `python -m build`, pass --no-isolation."""
 
 

@@ -174,6 +174,12 @@ print(with_torch.require_torch().folder)
 
 
 @needs_sources
+def test_the_backends_folder_hides_none_of_setuptools_packages():
+    vendored = Path(pytest.importorskip("setuptools", "77").__file__).with_name("_vendor")
+    assert not [path for path in BUILD_SUPPORT.glob("[!_]*") if (vendored / path.stem).exists()]
+
+
+@needs_sources
 def test_only_pip_may_build_against_a_torch_that_it_brings(monkeypatch):
     pytest.importorskip("setuptools", "77")
     monkeypatch.syspath_prepend(BUILD_SUPPORT)
@@ -182,7 +188,7 @@ def test_only_pip_may_build_against_a_torch_that_it_brings(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", "/tmp/pip-build-env-1/site")
     assert requirements() == ["torch"]
     monkeypatch.delenv("PYTHONPATH")
-    with pytest.raises(SystemExit, match="uv pip install --no-build-isolation"):
+    with pytest.raises(SystemExit, match="uv pip install --no-cache --no-build-isolation"):
         requirements()
 
 

@@ -5,7 +5,7 @@
 ARCH = x86_64
 RELEASES = 2.11 2.12 2.13 2.14 2.15 2.16
 
-HERE := build_support/wheel
+HERE := build_support/manylinux
 WORK := build/wheel/$(ARCH)
 TOOLS := $(abspath $(WORK))/tools
 PLATFORM := manylinux_2_28_$(ARCH)
