@@ -5,8 +5,8 @@ import torch
 ops = torch.ops.spatial_hash
 
 KEY_DTYPES = [torch.int16, torch.int32, torch.int64]
-# The CPU changes a flat table key by key, but holds an election given this many keys and threads.
-ELECTION_KEYS, ELECTION_THREADS = 2**18, 7
+# On the CPU, these threads each own a part of the table, and take this batch in several windows.
+LONG_BATCH, MANY_THREADS = 2**18, 7
 
 
 def new_map(capacity, device, backend="flat", key_dim=3, dtype=torch.int32):
@@ -22,8 +22,8 @@ def distinct_keys(count, device="cpu", key_dim=3, dtype=torch.int32):
 
 
 def lengthened(keys):
-    """The keys over and over, so often that the CPU holds an election."""
-    return keys.repeat(ELECTION_KEYS // len(keys) + 1, 1)
+    """The keys over and over, to fill a long batch."""
+    return keys.repeat(LONG_BATCH // len(keys) + 1, 1)
 
 
 def as_tuples(keys):

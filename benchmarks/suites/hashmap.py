@@ -17,6 +17,7 @@ from ..map_inputs import (
 )
 from ..peers import cuco
 
+SIZES = {"cpu": [10_000, 70_000, 1_000_000], "cuda": [10_000, 100_000, 1_000_000, 16_000_000]}
 # An H100 in a millisecond: its random accesses within L2 and beyond it.
 L2_BYTES, L2_RATE = 50e6, 99e6
 MEMORY_RATES = {"insert": 12.7e6, "erase": 14e6, "find": 33e6, "find_neighbors": 33e6}
@@ -89,7 +90,7 @@ def run(device, sizes):
     if not found:
         note_absent(f"{peer}, which is not installed")
     on_h100 = is_h100(device)
-    for size in sizes or [10_000, 100_000, 1_000_000, *[16_000_000] * (device == "cuda")]:
+    for size in sizes or SIZES[device]:
         for name, operation, held, arguments in cases(size, device):
             ours, count = time_operation(OurMap(arguments[0]), operation, held, *arguments)
             floor = h100_floor(operation, arguments[0]) if on_h100 else None

@@ -3,7 +3,7 @@
 import torch
 
 from ..harness import Row
-from ..map_inputs import OurMap, random_keys, time_operation, with_repeats
+from ..map_inputs import SCANS, OurMap, random_keys, scan_keys, time_operation, with_repeats
 
 # Open3D's Slab backend on an H100, in ms for 16M int32 x 3 keys. It was not timed in this run.
 OPEN3D_SLAB = {
@@ -13,6 +13,7 @@ OPEN3D_SLAB = {
     "find, misses": 2.34,
     "erase": 5.31,
 }
+SIZES = {"cpu": [70_000, 1_000_000], "cuda": [1_000_000, 16_000_000]}
 OPEN3D_BYTES = {"flat": 64, "slab": 278}
 
 
@@ -22,6 +23,9 @@ def cases(keys, absent):
     yield "find, hits", "find", keys, with_repeats(keys, 1)
     yield "find, misses", "find", keys, absent
     yield "erase", "erase", keys, with_repeats(keys, 1)
+    for name in SCANS:
+        if (points := scan_keys(name, len(keys), keys.device)) is not None:
+            yield f"insert, voxel keys of {name}", "insert", keys[:0], points.to(keys.dtype)
 
 
 def bytes_per_key(keys, backend):
@@ -37,7 +41,7 @@ def scratch_per_key(map_, operation, keys):
 
 
 def run(device, sizes):
-    for size in sizes or [1_000_000, *[16_000_000] * (device == "cuda")]:
+    for size in sizes or SIZES[device]:
         narrow = random_keys(2 * size, device)
         recorded = (
             device == "cuda" and size == 16_000_000 and "H100" in torch.cuda.get_device_name()
@@ -51,7 +55,7 @@ def run(device, sizes):
                 )
                 assert count == flat_count, name
                 yield Row(f"slab: {name}, {width}", size, slab, "flat", flat)
-                if recorded and both is narrow:
+                if recorded and both is narrow and name in OPEN3D_SLAB:
                     peer = "Open3D Slab (recorded)"
                     yield Row(f"slab: {name}, {width}", size, slab, peer, OPEN3D_SLAB[name])
             slab, flat = bytes_per_key(keys, "slab"), bytes_per_key(keys, "flat")

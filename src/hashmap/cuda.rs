@@ -157,7 +157,6 @@ pub fn insert(
     map: &Map,
     keys: &Keys,
     mask: &Mask,
-    scratch: &Scratch,
     indices: &Tensor,
     inserted: &Tensor,
 ) -> Result<()> {
@@ -169,6 +168,7 @@ pub fn insert(
         _ => 6,
     };
     let rounds = rounds.min(24 / map.layout.format.words() as u32);
+    let scratch = &Scratch::for_insert(keys.count, map.device)?;
     let kernels = load_with_rounds(&INSERT, map, rounds)?;
     let job = Job::new(map, &keys.tensor, keys.count, Some(inserted)).with_scratch(
         map,
@@ -181,16 +181,11 @@ pub fn insert(
     kernels.launch_early(insert_commit, job.each_tile(rounds), job)
 }
 
-pub fn erase(
-    map: &Map,
-    keys: &Keys,
-    mask: &Mask,
-    scratch: &Scratch,
-    erased: &Tensor,
-) -> Result<()> {
+pub fn erase(map: &Map, keys: &Keys, mask: &Mask, erased: &Tensor) -> Result<()> {
     if keys.count == 0 {
         return Ok(());
     }
+    let scratch = &Scratch::for_erase(keys.count, map.device)?;
     let kernels = load(&ERASE, map)?;
     let job = Job::new(map, &keys.tensor, keys.count, Some(erased)).with_scratch(
         map,
@@ -227,7 +222,8 @@ pub fn find_neighbors(map: &Map, keys: &Keys, offsets: &Keys, rows: &Tensor) -> 
     load(&LOOKUP, map)?.launch(find_offset_keys, Grid::covering(threads, THREADS), job)
 }
 
-pub fn rebuild(map: &Map, live: &Tensor, scratch: &Scratch) -> Result<()> {
+pub fn rebuild(map: &Map, live: &Tensor) -> Result<()> {
+    let scratch = &Scratch::for_insert(live.numel(), map.device)?;
     let kernels = load(&MAINTENANCE, map)?;
     let job = Job::over_rows(map, live).with_scratch(map, scratch, kernels.stream)?;
     kernels.launch(rebuild_claim, job.each_key(), job)?;

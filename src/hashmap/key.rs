@@ -1,6 +1,9 @@
 //! Key formats and the hash function. `kernels/hashmap/key.cuh` computes the same digests.
 
+use std::ops::Range;
+
 use anyhow::{Result, bail, ensure};
+use bytemuck::{Pod, Zeroable};
 use tch::Kind;
 
 use super::layout::BUCKET_SLOTS;
@@ -61,28 +64,11 @@ impl KeyFormat {
         (self.element_bytes() / 4) * MAX_KEY_DIM + self.dim - 1
     }
 
-    /// The function that digests packed keys of this format. Only it is compiled per format.
-    pub fn digester(self) -> Digester {
-        fn by_dim<const ELEMENT_BYTES: usize>(dim: usize) -> Digester {
-            [
-                digest_all::<ELEMENT_BYTES, 1>,
-                digest_all::<ELEMENT_BYTES, 2>,
-                digest_all::<ELEMENT_BYTES, 3>,
-                digest_all::<ELEMENT_BYTES, 4>,
-                digest_all::<ELEMENT_BYTES, 5>,
-                digest_all::<ELEMENT_BYTES, 6>,
-            ][dim - 1]
-        }
-        match self.element_bytes() {
-            2 => by_dim::<2>(self.dim),
-            4 => by_dim::<4>(self.dim),
-            _ => by_dim::<8>(self.dim),
-        }
+    /// Those of packed `keys` that are at `positions`.
+    pub fn slice<'a>(self, keys: &'a [u8], positions: &Range<usize>) -> &'a [u8] {
+        &keys[positions.start * self.bytes()..positions.end * self.bytes()]
     }
 }
-
-/// Takes packed keys and a table's number of buckets, a multiple of `GROUP_BUCKETS`.
-pub type Digester = fn(&[u8], usize, &mut [Digest]);
 
 /// All that a backend needs to place a key. After its first word it is laid out as a flat slot.
 #[repr(C, align(16))]
@@ -93,8 +79,13 @@ pub struct Digest {
     /// A fingerprint. With `rest`, it identifies a key of up to `INLINE_WORDS` words exactly.
     pub tag: u32,
     /// The second and third words of such a key.
-    pub rest: u64,
+    pub rest: [u32; 2],
 }
+
+// SAFETY: a digest is integers, with no padding.
+unsafe impl Zeroable for Digest {}
+// SAFETY: as above.
+unsafe impl Pod for Digest {}
 
 impl Digest {
     #[inline(always)]
@@ -109,24 +100,27 @@ impl Digest {
     }
 }
 
-fn digest_all<const ELEMENT_BYTES: usize, const DIM: usize>(
-    keys: &[u8],
-    bucket_count: usize,
-    digests: &mut [Digest],
-) {
-    for (key, out) in keys.chunks_exact(ELEMENT_BYTES * DIM).zip(digests) {
-        *out = digest::<ELEMENT_BYTES, DIM>(key, (bucket_count / GROUP_BUCKETS) as u64);
-    }
-}
-
+/// A key's bytes, and zeros after them.
 #[inline(always)]
-fn digest<const ELEMENT_BYTES: usize, const DIM: usize>(key: &[u8], group_count: u64) -> Digest {
+pub fn chunks<const ELEMENT_BYTES: usize, const DIM: usize>(
+    key: &[[u8; ELEMENT_BYTES]; DIM],
+) -> [u64; MAX_KEY_DIM] {
     let mut chunks = [0u64; MAX_KEY_DIM];
-    for (chunk, bytes) in chunks.iter_mut().zip(key.chunks(8)) {
+    for (chunk, bytes) in chunks.iter_mut().zip(key.as_flattened().chunks(8)) {
         let mut padded = [0; 8];
         padded[..bytes.len()].copy_from_slice(bytes);
         *chunk = u64::from_le_bytes(padded);
     }
+    chunks
+}
+
+/// `bucket_count` is a multiple of `GROUP_BUCKETS`.
+#[inline(always)]
+pub fn digest<const ELEMENT_BYTES: usize, const DIM: usize>(
+    key: &[[u8; ELEMENT_BYTES]; DIM],
+    bucket_count: usize,
+) -> Digest {
+    let (mut chunks, group_count) = (chunks(key), u64::from((bucket_count / GROUP_BUCKETS) as u32));
     let words = [chunks[0] as u32, (chunks[0] >> 32) as u32, chunks[1] as u32];
 
     let mut local = 0;
@@ -136,13 +130,13 @@ fn digest<const ELEMENT_BYTES: usize, const DIM: usize>(key: &[u8], group_count:
         chunks[bit / 64] &= !(1 << (bit % 64));
     }
     let mut hash = MIX_FINAL;
-    for chunk in &chunks[..key.len().div_ceil(8)] {
+    for chunk in &chunks[..size_of_val(key).div_ceil(8)] {
         hash = (hash ^ chunk).wrapping_mul(MIX_CHUNK);
         hash ^= hash >> 32;
     }
     hash = hash.wrapping_mul(MIX_FINAL);
 
-    let tag = if key.len() <= 4 * INLINE_WORDS {
+    let tag = if size_of_val(key) <= 4 * INLINE_WORDS {
         // Given the other two words this is one-to-one in the first, and it varies on any plane.
         (words[0].wrapping_add(words[1].wrapping_mul(MIX_SECOND_WORD)))
             .wrapping_add(words[2].wrapping_mul(MIX_THIRD_WORD))
@@ -154,6 +148,6 @@ fn digest<const ELEMENT_BYTES: usize, const DIM: usize>(key: &[u8], group_count:
     Digest {
         place: (group * GROUP_BUCKETS as u32 + seat) * BUCKET_SLOTS as u32 + (hash as u32 >> 30),
         tag,
-        rest: u64::from(words[1]) | u64::from(words[2]) << 32,
+        rest: [words[1], words[2]],
     }
 }

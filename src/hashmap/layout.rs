@@ -32,7 +32,7 @@ shared_constants! {
     pub const FREE_COUNT: usize = 1;
     /// Header word: the batches refused, up to `i32::MAX`.
     pub const REFUSALS: usize = 2;
-    /// Header word: the keys of the erases' elections since a flat table's marks were last wiped.
+    /// Header word: the keys of CUDA's erases since a flat table's marks were last wiped.
     pub const MARKS: usize = 3;
     /// Header word: the slots that a flat CUDA insert has claimed so far. Between calls it is zero,
     /// which saves the insert a launch to clear it.
@@ -86,7 +86,7 @@ impl Backend {
 }
 
 /// A flat slot is a state and a tag, then the rest of a key of two or three words.
-pub fn flat_slot_words(format: KeyFormat) -> usize {
+fn flat_slot_words(format: KeyFormat) -> usize {
     if (2..=INLINE_WORDS).contains(&format.words()) { 4 } else { 2 }
 }
 
@@ -152,6 +152,19 @@ impl Layout {
         let (base, slope) = length_terms(backend, format);
         let length = base + 2 * (slope * capacity / 64);
         Self { backend, format, capacity, bucket_count, pool_size, slots, extra, length }
+    }
+
+    /// The words of a flat bucket, or of a slab.
+    pub fn bucket_words(&self) -> usize {
+        match self.backend {
+            Backend::Flat => BUCKET_SLOTS * flat_slot_words(self.format),
+            Backend::Slab => SLAB_WORDS,
+        }
+    }
+
+    /// The start of `slots`: the buckets, or the head slabs.
+    pub fn homes(&self) -> Range<usize> {
+        self.slots.start..self.slots.start + self.bucket_count * self.bucket_words()
     }
 
     pub fn heap(&self) -> Range<usize> {

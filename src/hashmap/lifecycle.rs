@@ -10,7 +10,6 @@ use super::diagnostics::live_rows;
 use super::key::KeyFormat;
 use super::layout::{Backend, CLAIMS, Layout, MAX_CAPACITY};
 use super::map::Map;
-use super::scratch::Scratch;
 use super::{cpu, cuda};
 use crate::torch::{Call, Operator, TensorExt, empty};
 
@@ -56,10 +55,9 @@ pub fn rebuilt(old: &Map, backend: Backend, capacity: usize) -> Result<[Tensor; 
     drop(lock);
 
     let map = Map::new(&table, &key_buffer)?;
-    let scratch = Scratch::for_insert(old_capacity, map.device)?;
     match map.device {
-        Device::Cpu => cpu::rebuild(&map, &live, &scratch)?,
-        _ => cuda::rebuild(&map, &live, &scratch)?,
+        Device::Cpu => cpu::rebuild(&map, &live)?,
+        _ => cuda::rebuild(&map, &live)?,
     }
     Ok([table, key_buffer])
 }

@@ -1,13 +1,14 @@
 //! The hash map: integer-vector keys, each given a row of an index heap.
 //!
-//! Where threads share a batch, on either device and backend, insert and erase are three passes:
+//! On CUDA, with either backend, insert and erase are three passes:
 //!
 //! 1. *Elect.* Each key finds or claims its slot and leaves its position in the batch there. The
 //!    lowest position stays, so the first occurrence wins whatever the order of the threads.
 //! 2. *Rank.* A prefix sum numbers the winners, and the heap moves by their total.
 //! 3. *Commit.* A winner's rank picks its row, and the slots take their final state.
 //!
-//! A backend only keeps the slots. `docs/architecture.md` has the layouts and the reasons.
+//! The CPU gives the same rows another way; see `cpu`. A backend only keeps the slots.
+//! `docs/architecture.md` has the layouts and the reasons.
 
 pub mod containers;
 mod cpu;

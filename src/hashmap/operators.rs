@@ -5,7 +5,6 @@ use tch::{Device, Kind, Tensor};
 
 use super::map::{Keys, Map, apart_from};
 use super::mask::Mask;
-use super::scratch::Scratch;
 use super::values::Store;
 use super::{cpu, cuda};
 use crate::torch::{Call, Operator, TensorExt, empty, ensure_on};
@@ -27,15 +26,14 @@ fn hashmap_insert(call: &Call) -> Result<Vec<Tensor>> {
     let mut indices = empty(&[keys.count], Kind::Int, map.device)?;
     let mut inserted = empty(&[keys.count], Kind::Bool, map.device)?;
     let keys = mask.select(keys)?;
-    let scratch = Scratch::for_insert(keys.count, map.device)?;
     let _lock = map.lock_to_write();
     if map.device == Device::Cpu {
         let (rows, flags) = (indices.as_mut_slice()?, inserted.as_mut_slice()?);
-        cpu::insert(&map, &keys, &scratch, &mut rows[..keys.count], &mut flags[..keys.count])?;
+        cpu::insert(&map, &keys, &mut rows[..keys.count], &mut flags[..keys.count])?;
         mask.spread(rows, keys.count, u32::MAX)?;
         mask.spread(flags, keys.count, 0)?;
     } else {
-        cuda::insert(&map, &keys, &mask, &scratch, &indices, &inserted)?;
+        cuda::insert(&map, &keys, &mask, &indices, &inserted)?;
     }
     if let Some(store) = store {
         store.run(&indices, &inserted)?;
@@ -122,14 +120,13 @@ fn hashmap_erase(call: &Call) -> Result<Vec<Tensor>> {
     let mut erased = empty(&[keys.count], Kind::Bool, map.device)?;
     let mask = Mask::of_call(call, &keys, &[map.table])?;
     let keys = mask.select(keys)?;
-    let scratch = Scratch::for_erase(keys.count, map.device)?;
     let _lock = map.lock_to_write();
     if map.device == Device::Cpu {
         let flags = erased.as_mut_slice()?;
-        cpu::erase(&map, &keys, &scratch, &mut flags[..keys.count])?;
+        cpu::erase(&map, &keys, &mut flags[..keys.count])?;
         mask.spread(flags, keys.count, 0)?;
     } else {
-        cuda::erase(&map, &keys, &mask, &scratch, &erased)?;
+        cuda::erase(&map, &keys, &mask, &erased)?;
     }
     Ok(vec![erased])
 }

@@ -1,11 +1,10 @@
-//! The working memory of one insert or erase: at most 12.3 bytes a key, and a few hundred more.
+//! The working memory of one insert or erase on CUDA: at most 12.3 bytes a key, and a few hundred more.
 
 use std::ops::Range;
 
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
-use super::cpu;
 use crate::cuda::shared_constants;
 use crate::ranking::Ranking;
 use crate::torch::empty;
@@ -14,7 +13,7 @@ shared_constants! {
     /// The first pass leaves a record for each key. One below this is the row of a present key.
     /// This one is a key with no slot: absent in an erase, given up in a refused insert.
     pub const NO_SLOT: u32 = 1 << 30;
-    /// A key whose slot another occurrence reached first. On CUDA, a key that never led may add the
+    /// A key whose slot another occurrence reached first. A key that never led may add the
     /// distance back to an earlier occurrence, in place of a link.
     pub const REPEAT: u32 = NO_SLOT + 1;
     /// Plus a slot's number: the occurrence that reached the slot first, and so commits it.
@@ -28,8 +27,6 @@ pub struct Scratch {
     pub tensor: Tensor,
     /// A `Ranking` of the winners.
     pub ranks: Range<usize>,
-    /// On the CPU, whether each block has bid.
-    pub progress: Range<usize>,
     /// For a key that lost, an earlier position of the same key.
     pub links: Range<usize>,
     /// An insert keeps its records in `indices`, so only an erase has these.
@@ -56,9 +53,8 @@ impl Scratch {
             section
         };
         let ranks = take(Ranking::length(count));
-        let progress = take(count.div_ceil(cpu::BLOCK));
         let (links, records, rows) = (take(count), take(record_count), take(record_count));
         let tensor = empty(&[end], Kind::Int, device)?;
-        Ok(Self { tensor, ranks, progress, links, records, rows })
+        Ok(Self { tensor, ranks, links, records, rows })
     }
 }

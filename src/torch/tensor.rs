@@ -1,7 +1,7 @@
 //! Describing tensors, and viewing their memory.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 
 use anyhow::{Result, anyhow, ensure};
 use bytemuck::Pod;
@@ -156,6 +156,7 @@ impl TensorExt for Tensor {
 
 /// An atomic integer. The trait is not exported, so there are no others.
 pub trait Atomic {}
+impl Atomic for AtomicU16 {}
 impl Atomic for AtomicU32 {}
 impl Atomic for AtomicU64 {}
 

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from map_model import (
-    ELECTION_KEYS,
-    ELECTION_THREADS,
     KEY_DTYPES,
+    LONG_BATCH,
+    MANY_THREADS,
     CheckedMap,
     as_tuples,
     distinct_keys,
@@ -16,9 +16,9 @@ from map_model import (
     new_map,
     ops,
 )
-from support import threads
+from support import assert_identical, threads
 
-# A flat table wipes the marks of erased slots once this header word passes this count.
+# On CUDA a flat table wipes the marks of erased slots once this header word passes this count.
 MARKS_WORD, MAX_MARKS = 3, 2**27
 
 STEPS = st.lists(
@@ -87,7 +87,7 @@ def test_large_batches_on_any_number_of_threads(device, backend, key_dim, thread
 @pytest.mark.parametrize("key_dim", [1, 3, 4])
 @pytest.mark.parametrize("capacity", [5500, 6000])
 def test_batches_of_mostly_present_keys(device, backend, key_dim, capacity):
-    """The CPU's threads look these up together. The smaller map refuses the batch at its end."""
+    """The smaller map refuses the batch at its end."""
     universe = distinct_keys(6000, "cpu", key_dim)
     map_ = CheckedMap(capacity, device, backend, key_dim)
     map_.insert(universe[:4000])
@@ -103,12 +103,12 @@ def test_batches_of_mostly_present_keys(device, backend, key_dim, capacity):
 @pytest.mark.parametrize("key_dim", [1, 3, 4])
 def test_long_batches_on_many_threads_give_what_one_thread_does(device, backend, key_dim):
     """The other tests hold the one thread to a dict."""
-    universe = distinct_keys(3 * ELECTION_KEYS, "cpu", key_dim)
-    picks = [torch.randint(span * ELECTION_KEYS // 2, (ELECTION_KEYS,)) for span in (3, 2, 6, 3, 3)]
+    universe = distinct_keys(3 * LONG_BATCH, "cpu", key_dim)
+    picks = [torch.randint(span * LONG_BATCH // 2, (LONG_BATCH,)) for span in (3, 2, 6, 3, 3)]
 
     def run(device, backend):
         first, erased, refused, second, third = (universe[pick].to(device) for pick in picks)
-        state = new_map(ELECTION_KEYS, device, backend, key_dim)
+        state = new_map(LONG_BATCH, device, backend, key_dim)
         results = [
             *ops.hashmap_insert(*state, first),
             ops.hashmap_erase(*state, erased),
@@ -116,15 +116,15 @@ def test_long_batches_on_many_threads_give_what_one_thread_does(device, backend,
             *ops.hashmap_insert(*state, lengthened(second[:150_000])),
             ops.hashmap_erase(*state, third[:1000]),
         ]
-        state = ops.hashmap_reserve(*state, 2 * ELECTION_KEYS)
+        state = ops.hashmap_reserve(*state, 2 * LONG_BATCH)
         results += [*ops.hashmap_insert(*state, third), ops.hashmap_erase(*state, first[:1000])]
-        assert ops.hashmap_refusals(*state) == 1 and ops.hashmap_size(*state) > ELECTION_KEYS
+        assert ops.hashmap_refusals(*state) == 1 and ops.hashmap_size(*state) > LONG_BATCH
         state = ops.hashmap_reserve(*state, 0)
         return [*results, *ops.hashmap_find(*state, universe.to(device)), state[1]]
 
     with threads(1):
         expected = run("cpu", "flat")
-    with threads(ELECTION_THREADS):
+    with threads(MANY_THREADS):
         for ours, reference in zip(run(device, backend), expected, strict=True):
             assert torch.equal(ours.cpu(), reference)
 
@@ -177,23 +177,61 @@ def test_a_batch_that_does_not_fit_is_refused_whole(device, backend, capacity, e
     map_.check()
 
 
+@pytest.mark.parametrize("thread_count", [1, 3])
+@pytest.mark.parametrize(
+    ("dtype", "key_dim"), [(torch.int32, 3), (torch.int16, 3), (torch.int64, 5)]
+)
+def test_a_batch_refused_near_its_end_restores_freed_and_unused_rows(
+    device, backend, dtype, key_dim, thread_count
+):
+    keys = distinct_keys(64_000, "cpu", key_dim, dtype)
+    map_ = CheckedMap(60_000, device, backend, key_dim, dtype)
+    with threads(thread_count):
+        map_.insert(keys[:30_000])
+        map_.erase(keys[torch.randperm(30_000)[:20_000]])
+        before = [map_.state[0][32 : 32 + 20_000].clone(), map_.state[1].clone()]
+        map_.insert(keys.flip(0).repeat_interleave(2, dim=0))
+        assert map_.refusals == 1
+        assert_identical([map_.state[0][32 : 32 + 20_000], map_.state[1]], before)
+        map_.find(keys)
+        map_.insert(keys[:60_000].flip(0).repeat_interleave(2, dim=0))
+        map_.check()
+
+
 @pytest.mark.parametrize("key_dim", [1, 3, 4])
-def test_erases_go_on_when_their_marks_run_out(device, key_dim):
-    map_ = CheckedMap(2500, device, "flat", key_dim)
-    map_.state[0][MARKS_WORD] = MAX_MARKS - 3 * ELECTION_KEYS // 2
+def test_erases_go_on_when_their_marks_run_out(cuda, key_dim):
+    map_ = CheckedMap(2500, cuda, "flat", key_dim)
+    map_.state[0][MARKS_WORD] = MAX_MARKS - 3 * LONG_BATCH // 2
     universe = distinct_keys(2600, "cpu", key_dim)
     for start in (0, 500, 1000):
         churn(map_, universe, rounds=1, batch=3000)
-        with threads(ELECTION_THREADS):
-            map_.erase(lengthened(universe[start : start + 1000]))
+        map_.erase(lengthened(universe[start : start + 1000]))
     churn(map_, universe, rounds=1, batch=3000)
-    assert map_.state[0][MARKS_WORD] < 2 * ELECTION_KEYS
+    assert map_.state[0][MARKS_WORD] < 2 * LONG_BATCH
 
 
-@pytest.mark.parametrize("thread_count", [1, ELECTION_THREADS])
+@pytest.mark.parametrize("thread_count", [1, MANY_THREADS])
+def test_slots_with_the_marks_of_a_cuda_erase_are_empty(device, thread_count):
+    capacity, keys = 16_384, distinct_keys(24_000)
+    map_ = CheckedMap(capacity, device, "flat", 3)
+    map_.insert(keys[:capacity])
+    states = map_.state[0][32 + capacity :][: 4 * (2 * capacity + 8) : 4]
+    was_live = states & 0x7FFFFFFF != 0
+    map_.erase(keys[:12_000])
+    states[was_live & (states & 0x7FFFFFFF == 0)] |= 0x7FFFFFFF
+    map_.state[0][MARKS_WORD] = 12_000
+    with threads(thread_count):
+        map_.find(keys)
+        map_.erase(keys[:16_000])
+        map_.insert(keys[8000:])
+    assert map_.refusals == 0
+    map_.check()
+
+
+@pytest.mark.parametrize("thread_count", [1, MANY_THREADS])
 def test_a_flat_table_keeps_no_trace_of_erased_keys_or_refused_batches(device, thread_count):
     """A slot's first word is its state; the counts of passing keys end the table."""
-    capacity, keys = 4096, distinct_keys(ELECTION_KEYS, device)
+    capacity, keys = 4096, distinct_keys(LONG_BATCH, device)
     table, key_buffer = new_map(capacity, device)
     with threads(thread_count):
         for start in range(0, 32_768, capacity):

@@ -5,7 +5,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from map_model import ELECTION_KEYS, ELECTION_THREADS, distinct_keys, lengthened, new_map, ops
+from map_model import LONG_BATCH, MANY_THREADS, distinct_keys, lengthened, new_map, ops
 from support import threads
 
 CAPACITY = 300
@@ -53,8 +53,8 @@ def test_no_operator_hangs_or_strays(device, backend, key_dim, seed, share, span
 
     state = table, key_buffer
     batches = [keys[200:280].repeat(3, 1), keys]
-    if backend == "flat" and seed % 4 == 0:
-        with threads(ELECTION_THREADS):
+    if seed % 4 == 0:
+        with threads(MANY_THREADS):
             for batch in map(lengthened, batches):
                 assert ops.hashmap_insert(*state, batch, values)[0].max() < CAPACITY
                 ops.hashmap_erase(*state, batch)
@@ -78,12 +78,12 @@ def test_no_operator_hangs_or_strays(device, backend, key_dim, seed, share, span
 
 
 @pytest.mark.parametrize("word", [-1, -(2**31), 50_000])
-@pytest.mark.parametrize("thread_count", [1, ELECTION_THREADS])
+@pytest.mark.parametrize("thread_count", [1, MANY_THREADS])
 def test_a_large_table_of_one_repeated_word_is_not_walked_by_every_key(
     device, backend, word, thread_count
 ):
     """It would take hours if it were."""
-    keys, state = distinct_keys(ELECTION_KEYS, device), new_map(1_000_000, device, backend)
+    keys, state = distinct_keys(LONG_BATCH, device), new_map(1_000_000, device, backend)
     state[0][32:] = word
     with threads(thread_count):
         assert not ops.hashmap_find(*state, keys)[1].any()

@@ -1,17 +1,23 @@
-//! Comparing all slots of a flat bucket with a key at once.
+//! Comparing all slots of a flat bucket, or all entries of a slab, with a key at once.
 
 use crate::hashmap::key::Digest;
-use crate::hashmap::layout::VALUE_MASK;
+use crate::hashmap::layout::{SLAB_WORDS, VALUE_MASK};
 
-/// A bit for each of a bucket's 8 or 16 words: whether a state's value is from 1 to `highest_value`,
-/// and whether any other word equals the digest's.
 pub trait Compare: Copy + Sync {
+    /// A bit for each word of a slab: whether its bits under `mask` are `wanted`.
+    fn entries(self, slab: &[u32; SLAB_WORDS], mask: u32, wanted: u32) -> u32;
+
+    /// A bit for each of a bucket's 8 or 16 words: whether a state's value is from 1 to
+    /// `highest_value`, and whether any other word equals the digest's.
     fn words<const WORDS: usize>(
         self,
         bucket: &[u32; WORDS],
         digest: &Digest,
         highest_value: u32,
     ) -> u32;
+
+    /// Runs `work` in a function of its own, where a rare case takes no registers from a loop.
+    fn apart<T>(self, work: impl FnOnce() -> T) -> T;
 }
 
 /// For any processor.
@@ -19,6 +25,16 @@ pub trait Compare: Copy + Sync {
 pub struct Scalar;
 
 impl Compare for Scalar {
+    #[inline(never)]
+    fn apart<T>(self, work: impl FnOnce() -> T) -> T {
+        work()
+    }
+
+    #[inline(always)]
+    fn entries(self, slab: &[u32; SLAB_WORDS], mask: u32, wanted: u32) -> u32 {
+        (0..SLAB_WORDS).fold(0, |bits, i| bits | u32::from(slab[i] & mask == wanted) << i)
+    }
+
     #[inline(always)]
     fn words<const WORDS: usize>(
         self,
@@ -26,7 +42,7 @@ impl Compare for Scalar {
         digest: &Digest,
         highest_value: u32,
     ) -> u32 {
-        let own = [0, digest.tag, digest.rest as u32, (digest.rest >> 32) as u32];
+        let own = [0, digest.tag, digest.rest[0], digest.rest[1]];
         bucket.iter().enumerate().fold(0, |bits, (i, &word)| {
             let passes = match i % (WORDS / 4) {
                 0 => (word & VALUE_MASK).wrapping_sub(1) < highest_value,
@@ -60,20 +76,22 @@ pub(super) use with_compare;
 pub mod avx2 {
     use std::arch::x86_64::*;
 
-    use super::{Compare, Digest, VALUE_MASK};
+    use super::{Compare, Digest, SLAB_WORDS, VALUE_MASK};
 
-    /// Proof that the processor has AVX2 and BMI1.
+    /// Proof that the processor has AVX2, BMI1 and POPCNT.
     #[derive(Clone, Copy)]
     pub struct Avx2(());
 
     impl Avx2 {
         pub fn detect() -> Option<Self> {
-            (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi1"))
-                .then_some(Self(()))
+            (is_x86_feature_detected!("avx2")
+                && is_x86_feature_detected!("bmi1")
+                && is_x86_feature_detected!("popcnt"))
+            .then_some(Self(()))
         }
 
         pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
-            #[target_feature(enable = "avx2,bmi1")]
+            #[target_feature(enable = "avx2,bmi1,popcnt")]
             fn compiled_for_it<T>(work: impl FnOnce() -> T) -> T {
                 work()
             }
@@ -83,6 +101,18 @@ pub mod avx2 {
     }
 
     impl Compare for Avx2 {
+        #[cold]
+        #[inline(never)]
+        fn apart<T>(self, work: impl FnOnce() -> T) -> T {
+            self.run(work)
+        }
+
+        #[inline(always)]
+        fn entries(self, slab: &[u32; SLAB_WORDS], mask: u32, wanted: u32) -> u32 {
+            // SAFETY: `self` proves that the processor has AVX2.
+            unsafe { entries(slab, mask, wanted) }
+        }
+
         #[inline(always)]
         fn words<const WORDS: usize>(
             self,
@@ -93,6 +123,20 @@ pub mod avx2 {
             // SAFETY: `self` proves that the processor has AVX2.
             unsafe { words(bucket, digest, highest_value) }
         }
+    }
+
+    #[target_feature(enable = "avx2")]
+    #[inline]
+    fn entries(slab: &[u32; SLAB_WORDS], mask: u32, wanted: u32) -> u32 {
+        let (mask, wanted) = (_mm256_set1_epi32(mask as i32), _mm256_set1_epi32(wanted as i32));
+        let [a, b, c, d]: [__m256i; 4] = bytemuck::cast(*slab);
+        let test = |words| _mm256_cmpeq_epi32(_mm256_and_si256(words, mask), wanted);
+        let (low, high) =
+            (_mm256_packs_epi32(test(a), test(b)), _mm256_packs_epi32(test(c), test(d)));
+        // Packing interleaves the vectors' halves.
+        let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+        _mm256_movemask_epi8(_mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), order))
+            as u32
     }
 
     /// One test serves all words: `word - low < span`, unsigned, where a key's word has a span of 1.
@@ -145,10 +189,13 @@ mod tests {
         };
         for _ in 0..10_000 {
             let mut digest = Digest::default();
-            (digest.tag, digest.rest) = (draw(), u64::from(draw()) << 32 | u64::from(draw()));
+            (digest.tag, digest.rest) = (draw(), [draw(), draw()]);
             let (wide, narrow) = ([0; 16].map(|_| draw()), [0; 8].map(|_| draw()));
             assert_eq!(avx2.words(&wide, &digest, 7), Scalar.words(&wide, &digest, 7));
             assert_eq!(avx2.words(&narrow, &digest, 7), Scalar.words(&narrow, &digest, 7));
+            let (slab, mask) = ([0; SLAB_WORDS].map(|_| draw()), draw());
+            let wanted = draw() & mask;
+            assert_eq!(avx2.entries(&slab, mask, wanted), Scalar.entries(&slab, mask, wanted));
         }
     }
 }

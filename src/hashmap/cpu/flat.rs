@@ -2,372 +2,288 @@
 //!
 //! Each bucket counts the keys that passed it for a later one. Such a key also sets the flag of one
 //! of its slots, and the flags clear when the count returns to zero. A search ends at the first
-//! bucket where its flag is clear, so an erased slot is simply empty: the mark that the erase bid
-//! with stays there and means just that.
-//!
-//! Here threads share the table in an election. `plain.rs` and `kernels/hashmap/flat.cuh` have the
-//! same table.
+//! bucket where its flag is clear, so an erased slot is simply empty, as is one that keeps the mark
+//! of an erase on CUDA. `kernels/hashmap/flat.cuh` is the same table.
 
 use std::hint::select_unpredictable;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::ops::{Deref, DerefMut};
 
-use anyhow::Result;
-
-use super::batch::{Batch, Probe};
-use super::bytes;
-use super::heap::Heap;
-use super::slots::{Outcome, Owner, Prefetch, Slots};
+use super::bucket_scan::Compare;
+use super::part::Part;
+use super::slots::{Beyond, Claim, Found, NO_ROW, Probe, Slots, SlotsMut};
 use crate::cpu::prefetch;
 use crate::hashmap::key::{Digest, GROUP_BUCKETS, INLINE_WORDS};
-use crate::hashmap::layout::{BUCKET_SLOTS, MAX_MARKS, OVERFLOWED, TRUSTED_STEPS, VALUE_MASK};
-use crate::hashmap::map::Map;
-use crate::torch::TensorExt;
+use crate::hashmap::layout::{BUCKET_SLOTS, OVERFLOWED, TRUSTED_STEPS, VALUE_MASK};
 
-/// A slot's head is its state, then its tag. A second word, if any, is the rest of the key.
-type Slot<const WORDS: usize> = [AtomicU64; WORDS];
+/// A batch that cannot fit may fill a part before anyone knows, and must not then crawl through it.
+const STEPS_IN_A_PART: usize = 16;
 
-const OVERFLOW_BIT: u64 = OVERFLOWED as u64;
+/// In so small a table, the few keys that go past home wait for less time than looking ahead takes.
+const CACHED_BUCKETS: usize = 1 << 16;
 
-fn value(head: u64) -> u32 {
-    head as u32 & VALUE_MASK
+/// A bucket has `WORDS`. Its index counts from the table's start.
+pub struct Flat<Words, C, const WORDS: usize> {
+    buckets: Words,
+    passes: Words,
+    compare: C,
+    shape: Shape,
 }
 
-/// `marks` is how many of the highest values are old marks.
-fn is_empty(head: u64, marks: u32) -> bool {
-    value(head).wrapping_sub(1) >= VALUE_MASK - marks
-}
-
-/// Whether a key like this one passed the bucket.
-fn is_flagged<const WORDS: usize>(bucket: &[Slot<WORDS>; BUCKET_SLOTS], digest: &Digest) -> bool {
-    bucket[digest.flag_slot()][0].load(Relaxed) & OVERFLOW_BIT != 0
-}
-
-/// The same seat in the next group, since a group's buckets fill together. Each lap moves on a seat.
-#[inline(always)]
-pub fn after(bucket: usize, bucket_count: usize) -> usize {
-    let next = bucket + GROUP_BUCKETS;
-    if next < bucket_count { next } else { (next + 1) % GROUP_BUCKETS }
-}
-
-/// Always true of a flagged bucket in a sound table. A damaged one may have every flag set.
-#[inline(always)]
-pub fn may_pass(step: usize, bucket_count: usize, capacity: u32, passes: impl Fn() -> u32) -> bool {
-    step < TRUSTED_STEPS || step < bucket_count && (1..=capacity).contains(&passes())
-}
-
-/// The buckets that a key passed on its way to `bucket`.
-#[inline(always)]
-pub fn passed(
-    digest: &Digest,
-    bucket: usize,
+#[derive(Clone, Copy)]
+struct Shape {
+    first_bucket: usize,
     bucket_count: usize,
-) -> impl Iterator<Item = usize> + use<> {
-    std::iter::successors(Some(digest.home()), move |&index| Some(after(index, bucket_count)))
-        .take_while(move |&index| index != bucket)
-}
-
-fn with_value(head: u64, value: u32) -> u64 {
-    head & !u64::from(VALUE_MASK) | u64::from(value)
-}
-
-/// A bit for each slot of a bucket. A branch for each could not be predicted.
-struct Scan {
-    same_tag: u32,
-    empty: u32,
-}
-
-impl Scan {
-    #[cfg(target_arch = "x86_64")]
-    #[inline(always)]
-    fn of(heads: [u64; BUCKET_SLOTS], tag: u32, marks: u32) -> Self {
-        use std::arch::x86_64::*;
-
-        #[target_feature(enable = "sse2")]
-        #[inline]
-        fn with_sse2(heads: [u64; BUCKET_SLOTS], tag: u32, marks: u32) -> Scan {
-            let pair =
-                |i: usize| _mm_castsi128_ps(_mm_set_epi64x(heads[i + 1] as i64, heads[i] as i64));
-            let states = _mm_castps_si128(_mm_shuffle_ps::<0b10_00_10_00>(pair(0), pair(2)));
-            let tags = _mm_castps_si128(_mm_shuffle_ps::<0b11_01_11_01>(pair(0), pair(2)));
-            let all = |word: u32| _mm_set1_epi32(word as i32);
-            let bits = |lanes| _mm_movemask_ps(_mm_castsi128_ps(lanes)) as u32;
-            let rows = _mm_and_si128(_mm_sub_epi32(states, all(1)), all(VALUE_MASK));
-            Scan {
-                same_tag: bits(_mm_cmpeq_epi32(tags, all(tag))),
-                empty: bits(_mm_cmpgt_epi32(rows, all(VALUE_MASK - marks - 1))),
-            }
-        }
-        // SAFETY: every x86-64 has SSE2.
-        unsafe { with_sse2(heads, tag, marks) }
-    }
-
-    #[cfg(not(target_arch = "x86_64"))]
-    #[inline(always)]
-    fn of(heads: [u64; BUCKET_SLOTS], tag: u32, marks: u32) -> Self {
-        let bits = |flags: [bool; BUCKET_SLOTS]| {
-            flags.iter().rfold(0, |bits, &flag| 2 * bits + u32::from(flag))
-        };
-        Self {
-            same_tag: bits(heads.map(|head| (head >> 32) as u32 == tag)),
-            empty: bits(heads.map(|head| is_empty(head, marks))),
-        }
-    }
-}
-
-pub struct Flat<'a, const WORDS: usize> {
-    buckets: &'a [[Slot<WORDS>; BUCKET_SLOTS]],
-    passes: &'a [AtomicU32],
+    is_whole: bool,
     capacity: u32,
-    /// An insert's bid is the row `high_water + position`. If all keys are new, that is final.
-    high_water: u32,
-    /// The marks that earlier erases used.
-    marks: u32,
-    /// Whether a slot holds a whole key, and not just its fingerprint.
+    /// A slot with a higher value is empty: it holds an old mark.
+    highest_value: u32,
     inline: bool,
-    /// Set once a key has found no empty slot anywhere, so that no other key looks.
-    full: AtomicBool,
 }
 
-impl<'a, const WORDS: usize> Flat<'a, WORDS> {
-    pub fn new(map: &Map<'a>, high_water: u32) -> Result<Self> {
-        // SAFETY: while the table is shared by threads, it is viewed only as atomics.
-        let words: &[AtomicU64] = unsafe { map.table.atomics(bytes(&map.layout.slots)) }?;
-        Ok(Self {
-            buckets: words.as_chunks::<WORDS>().0.as_chunks().0,
-            // SAFETY: as above.
-            passes: unsafe { map.table.atomics(bytes(&map.layout.extra)) }?,
-            capacity: map.layout.capacity as u32,
-            high_water,
-            marks: Heap::new(map)?.marks,
-            inline: map.layout.format.words() <= INLINE_WORDS,
-            full: AtomicBool::new(false),
-        })
-    }
+/// The bits of the states of a bucket's slots, among those of all its words.
+struct Scan {
+    empty: u32,
+    matching: u32,
+}
 
-    fn slot(&self, slot: usize) -> &Slot<WORDS> {
-        &self.buckets.as_flattened()[slot]
-    }
+impl<Words: Deref<Target = [u32]>, C: Compare, const WORDS: usize> Flat<Words, C, WORDS> {
+    const SLOT_WORDS: usize = WORDS / BUCKET_SLOTS;
+    const STATES: u32 = if WORDS == 16 { 0x1111 } else { 0x55 };
 
-    fn owner_in_insert(&self, head: u64) -> Owner {
-        let row = value(head) - 1;
-        row.checked_sub(self.high_water).map_or(Owner::Row(row), Owner::Position)
-    }
-
-    /// An erase bids with marks: values above any row, the highest for the first position.
-    fn owner_in_erase(&self, head: u64) -> Owner {
-        match value(head) {
-            value if value > self.capacity => Owner::Position(VALUE_MASK - self.marks - value),
-            value => Owner::Row(value - 1),
-        }
-    }
-
-    /// Whether an occupied slot with the right tag holds the key.
     #[inline(always)]
-    fn confirms(&self, slot: &Slot<WORDS>, probe: &Probe, owner: Owner) -> bool {
-        let is_whole = match owner {
-            _ if !self.inline => false,
-            _ if WORDS == 1 => return true,
-            Owner::Row(_) => true,
-            // A bid writes the rest of its key apart from its head, so that may not be there yet.
-            Owner::Position(position) => probe.follows(position),
+    pub fn new(part: Part<Words>, compare: C) -> Self {
+        let shape = Shape {
+            first_bucket: part.first_bucket,
+            bucket_count: part.layout.bucket_count,
+            is_whole: part.is_whole,
+            capacity: part.layout.capacity as u32,
+            highest_value: part.pending.end,
+            inline: part.layout.format.words() <= INLINE_WORDS,
         };
-        if is_whole {
-            slot[WORDS - 1].load(Relaxed) == probe.digest.rest
-        } else {
-            probe.is_key_of(owner)
-        }
+        Self { buckets: part.homes, passes: part.passes, compare, shape }
     }
 
-    /// The key's slot and that slot's head.
     #[inline(always)]
-    fn search(
-        &self,
-        probe: &Probe,
-        marks: u32,
-        owner: impl Fn(u64) -> Owner,
-    ) -> Option<(usize, u64)> {
-        let mut index = probe.digest.home();
-        for step in 0.. {
-            let bucket = &self.buckets[index];
-            let heads = bucket.each_ref().map(|slot| slot[0].load(Relaxed));
-            let scan = Scan::of(heads, probe.digest.tag, marks);
-            let mut candidates = scan.same_tag & !scan.empty;
-            while candidates != 0 {
-                let i = candidates.trailing_zeros() as usize % BUCKET_SLOTS;
-                if self.confirms(&bucket[i], probe, owner(heads[i])) {
-                    return Some((index * BUCKET_SLOTS + i, heads[i]));
-                }
-                candidates &= candidates - 1;
-            }
-            let passes = || self.passes[index].load(Relaxed);
-            if !is_flagged(bucket, probe.digest)
-                || !may_pass(step, self.buckets.len(), self.capacity, passes)
-            {
-                break;
-            }
-            index = after(index, self.buckets.len());
-        }
-        None
+    fn bucket(&self, index: usize) -> &[u32; WORDS] {
+        &self.buckets.as_chunks().0[index - self.shape.first_bucket]
     }
 
-    /// An insert has found its key in `slot`.
+    /// The same seat in the next group, since a group's buckets fill together. Each lap moves on a seat.
     #[inline(always)]
-    fn contend(&self, slot: usize, head: u64, probe: &Probe, position: u32) -> Outcome {
-        match self.owner_in_insert(head) {
-            Owner::Row(row) => Outcome::Present { row },
-            Owner::Position(earlier) if earlier <= position => Outcome::Lost { earlier },
-            Owner::Position(_) => {
-                // Others will take this bid's word for the rest, which the holder may yet have to write.
-                self.slot(slot).get(1).inspect(|rest| rest.store(probe.digest.rest, Relaxed));
-                let bid = with_value(head, self.high_water + position + 1);
-                let rival = self.slot(slot)[0].fetch_min(bid, Relaxed);
-                Outcome::against(position, value(rival) - 1 - self.high_water)
-            }
-        }
+    fn after(&self, index: usize) -> usize {
+        let next = index + GROUP_BUCKETS;
+        if next < self.shape.bucket_count { next } else { (next + 1) % GROUP_BUCKETS }
     }
 
-    fn passed(&self, slot: u32, digest: &Digest) -> impl Iterator<Item = usize> {
-        passed(digest, slot as usize / BUCKET_SLOTS, self.buckets.len())
-    }
-
-    /// By xor, since other threads set the flag in the same word meanwhile.
+    /// `after`, for a key that has taken `steps` already.
     #[inline(always)]
-    fn set_value(&self, slot: u32, new: u32) {
-        let head = &self.slot(slot as usize)[0];
-        head.fetch_xor(u64::from(value(head.load(Relaxed)) ^ new), Relaxed);
+    fn advance(&self, index: usize, steps: usize) -> Result<usize, Beyond> {
+        let next = self.after(index);
+        let limit = if self.shape.is_whole { self.shape.bucket_count } else { STEPS_IN_A_PART };
+        let is_inside = next.wrapping_sub(self.shape.first_bucket) < self.passes.len();
+        if is_inside && steps < limit { Ok(next) } else { Err(Beyond) }
+    }
+
+    #[inline(always)]
+    fn scan(&self, bucket: &[u32; WORDS], digest: &Digest) -> Scan {
+        let words = self.compare.words(bucket, digest, self.shape.highest_value);
+        let pairs = words & words >> 1;
+        let whole = if WORDS == 16 { pairs & pairs >> 2 } else { pairs };
+        Scan { empty: !words & Self::STATES, matching: whole & Self::STATES }
+    }
+
+    /// The number in the first matching slot, or `NO_ROW`, with no branch.
+    #[inline(always)]
+    fn first_match(bucket: &[u32; WORDS], scan: &Scan) -> u32 {
+        let value = bucket[scan.matching.trailing_zeros() as usize % WORDS] & VALUE_MASK;
+        select_unpredictable(scan.matching != 0, value, 0).wrapping_sub(1)
+    }
+
+    /// Whether a key like this one passed the bucket.
+    #[inline(always)]
+    fn is_flagged(bucket: &[u32; WORDS], digest: &Digest) -> bool {
+        bucket[digest.flag_slot() * Self::SLOT_WORDS] & OVERFLOWED != 0
+    }
+
+    #[inline(always)]
+    fn slot_at(index: usize, word: usize) -> u32 {
+        (index * BUCKET_SLOTS + word / Self::SLOT_WORDS) as u32
+    }
+
+    /// Where a slot starts in `buckets`; past their end if another part has it.
+    #[inline(always)]
+    fn word_of(&self, slot: u32) -> usize {
+        slot.wrapping_sub((self.shape.first_bucket * BUCKET_SLOTS) as u32) as usize
+            * Self::SLOT_WORDS
     }
 }
 
-impl<const WORDS: usize> Prefetch for Flat<'_, WORDS> {
+impl<Words: Deref<Target = [u32]>, C: Compare, const WORDS: usize> Slots for Flat<Words, C, WORDS> {
+    #[inline(always)]
+    fn holds_whole_keys(&self) -> bool {
+        WORDS == 16 || self.shape.inline
+    }
+
     #[inline(always)]
     fn prefetch_home(&self, digest: &Digest) {
-        prefetch(self.buckets, digest.home());
+        prefetch(&self.buckets, (digest.home() - self.shape.first_bucket) * WORDS);
     }
 
     #[inline(always)]
-    fn prefetch_further(&self, digests: &[Digest], batch: &Batch) {
-        if self.inline {
+    fn look_ahead(&self, digest: &Digest, writes: bool, guess: &mut u32) {
+        if self.holds_whole_keys() && self.shape.bucket_count <= CACHED_BUCKETS {
             return;
         }
-        for digest in digests {
-            let heads = self.buckets[digest.home()].each_ref().map(|slot| slot[0].load(Relaxed));
-            let first = Scan::of(heads, digest.tag, MAX_MARKS).same_tag.trailing_zeros() as usize;
-            // With no branch: row 0 is prefetched for a miss, and for a slot whose value is 0.
-            let head = select_unpredictable(first < BUCKET_SLOTS, heads[first % BUCKET_SLOTS], 0);
-            batch.prefetch_key(self.owner_in_insert(u64::from(value(head).max(1))));
+        let (bucket, home) = (self.bucket(digest.home()), digest.home() - self.shape.first_bucket);
+        // Slots fill in order, so a new key seldom goes on unless the last is taken.
+        let goes_on = match writes {
+            true => bucket[WORDS - Self::SLOT_WORDS] != 0,
+            false => Self::is_flagged(bucket, digest),
+        };
+        prefetch(&self.buckets, select_unpredictable(goes_on, home + GROUP_BUCKETS, home) * WORDS);
+        if writes {
+            prefetch(&self.passes, select_unpredictable(goes_on, home, 0));
+        }
+        if !self.holds_whole_keys() {
+            *guess = Self::first_match(bucket, &self.scan(bucket, digest));
+        }
+    }
+
+    #[inline(always)]
+    fn search(&self, probe: &Probe) -> Result<Option<Found>, Beyond> {
+        let (mut index, mut steps) = (probe.digest.home(), 0);
+        loop {
+            let bucket = self.bucket(index);
+            let mut matching = self.scan(bucket, probe.digest).matching;
+            while matching != 0 {
+                let word = matching.trailing_zeros() as usize % WORDS;
+                let number = (bucket[word] & VALUE_MASK) - 1;
+                if self.holds_whole_keys() || probe.is_key_of(number) {
+                    return Ok(Some(Found { slot: Self::slot_at(index, word), number }));
+                }
+                matching &= matching - 1;
+            }
+            // Always true of a flagged bucket in a sound table. A damaged one may have every flag set.
+            let is_counted = || {
+                let passes = self.passes[index - self.shape.first_bucket];
+                steps < self.shape.bucket_count && (1..=self.shape.capacity).contains(&passes)
+            };
+            if !Self::is_flagged(bucket, probe.digest) || steps >= TRUSTED_STEPS && !is_counted() {
+                return Ok(None);
+            }
+            (index, steps) = (self.advance(index, steps)?, steps + 1);
+        }
+    }
+
+    #[inline(always)]
+    fn find(&self, probe: &Probe) -> u32 {
+        // Hits and misses come mixed, so this branches only for the few keys that may go past home.
+        let bucket = self.bucket(probe.digest.home());
+        if self.holds_whole_keys() && !Self::is_flagged(bucket, probe.digest) {
+            return Self::first_match(bucket, &self.scan(bucket, probe.digest));
+        }
+        self.search(probe).ok().flatten().map_or(NO_ROW, |found| found.number)
+    }
+}
+
+impl<Words: DerefMut<Target = [u32]>, C: Compare, const WORDS: usize> Flat<Words, C, WORDS> {
+    /// Fills the first of a bucket's `empty` slots.
+    #[inline(always)]
+    fn fill(&mut self, index: usize, empty: u32, digest: &Digest, number: u32) -> Claim {
+        let word = empty.trailing_zeros() as usize % WORDS / Self::SLOT_WORDS * Self::SLOT_WORDS;
+        let bucket = &mut self.buckets.as_chunks_mut::<WORDS>().0[index - self.shape.first_bucket];
+        let state = bucket[word] & OVERFLOWED | (number + 1);
+        let words = bytemuck::cast_ref::<_, [u32; 4]>(digest);
+        bucket[word..][..Self::SLOT_WORDS].copy_from_slice(&words[..Self::SLOT_WORDS]);
+        bucket[word] = state;
+        Claim::Added { slot: Self::slot_at(index, word) }
+    }
+
+    #[inline(always)]
+    fn reborrow(&mut self) -> Flat<&mut [u32], C, WORDS> {
+        Flat {
+            buckets: &mut self.buckets,
+            passes: &mut self.passes,
+            compare: self.compare,
+            shape: self.shape,
+        }
+    }
+
+    #[inline(always)]
+    fn claim_anywhere(&mut self, probe: &Probe, number: u32) -> Result<Claim, Beyond> {
+        if let Some(Found { number, .. }) = self.search(probe)? {
+            return Ok(Claim::Present { number });
+        }
+        let (digest, mut index, mut steps) = (probe.digest, probe.digest.home(), 0);
+        let empty = loop {
+            match self.scan(self.bucket(index), digest).empty {
+                0 => (index, steps) = (self.advance(index, steps)?, steps + 1),
+                empty => break empty,
+            }
+        };
+        self.for_passed(digest, index, |bucket, passes| {
+            bucket[digest.flag_slot() * Self::SLOT_WORDS] |= OVERFLOWED;
+            *passes = passes.wrapping_add(1);
+        });
+        Ok(self.fill(index, empty, digest, number))
+    }
+
+    /// Calls `change(bucket, passes)` for the buckets that a key passed on its way to `end`.
+    #[inline(always)]
+    fn for_passed(&mut self, digest: &Digest, end: usize, change: impl Fn(&mut [u32], &mut u32)) {
+        let mut index = digest.home();
+        while index != end {
+            let own = index - self.shape.first_bucket;
+            change(&mut self.buckets[own * WORDS..][..WORDS], &mut self.passes[own]);
+            index = self.after(index);
         }
     }
 }
 
-impl<const WORDS: usize> Slots for Flat<'_, WORDS> {
-    /// Only a key that passed a bucket has counts to change.
+impl<Words: DerefMut<Target = [u32]>, C: Compare, const WORDS: usize> SlotsMut
+    for Flat<Words, C, WORDS>
+{
     #[inline(always)]
-    fn needs_digest(&self, outcome: &Outcome, digest: &Digest) -> bool {
-        matches!(*outcome, Outcome::Holder { slot, .. } if slot as usize / BUCKET_SLOTS != digest.home())
-    }
-
-    #[inline(always)]
-    fn prefetch_slot(&self, slot: u32) {
-        prefetch(self.buckets.as_flattened(), slot as usize);
-    }
-
-    #[inline(always)]
-    fn claim(&self, probe: &Probe, position: u32, refused: bool) -> Outcome {
-        if let Some((slot, head)) = self.search(probe, MAX_MARKS, |head| self.owner_in_insert(head))
-        {
-            return self.contend(slot, head, probe, position);
-        }
-        if refused || self.full.load(Relaxed) {
-            return Outcome::NoSlot;
-        }
-        // No slot empties during this pass, and all occurrences of a key try the same slots in the
-        // same order, so they meet in one.
-        let tag = probe.digest.tag;
-        let bid = u64::from(tag) << 32 | u64::from(self.high_water + position + 1);
-        let mut index = probe.digest.home();
-        for _ in 0..self.buckets.len() {
-            let bucket = &self.buckets[index];
-            let scan =
-                Scan::of(bucket.each_ref().map(|slot| slot[0].load(Relaxed)), tag, MAX_MARKS);
-            let mut worth_a_try = scan.same_tag | scan.empty;
-            while worth_a_try != 0 {
-                let i = worth_a_try.trailing_zeros() as usize % BUCKET_SLOTS;
-                let (slot, number) = (&bucket[i], index * BUCKET_SLOTS + i);
-                let if_empty =
-                    |head| is_empty(head, MAX_MARKS).then_some(bid | head & OVERFLOW_BIT);
-                let Err(head) = slot[0].fetch_update(Relaxed, Relaxed, if_empty) else {
-                    slot.get(1).inspect(|rest| rest.store(probe.digest.rest, Relaxed));
-                    return Outcome::Holder { slot: number as u32, row: 0 };
-                };
-                if (head >> 32) as u32 == tag
-                    && self.confirms(slot, probe, self.owner_in_insert(head))
-                {
-                    return self.contend(number, head, probe, position);
-                }
-                worth_a_try &= worth_a_try - 1;
+    fn claim(&mut self, probe: &Probe, number: u32) -> Result<Claim, Beyond> {
+        let (digest, bucket) = (probe.digest, self.bucket(probe.digest.home()));
+        let scan = self.scan(bucket, digest);
+        if scan.matching != 0 {
+            let number = Self::first_match(bucket, &scan);
+            if self.holds_whole_keys() || probe.is_key_of(number) {
+                return Ok(Claim::Present { number });
             }
-            index = after(index, self.buckets.len());
+        } else if scan.empty != 0 && !Self::is_flagged(bucket, digest) {
+            return Ok(self.fill(digest.home(), scan.empty, digest, number));
         }
-        self.full.store(true, Relaxed);
-        Outcome::NoSlot
+        // Copies, so that the loop need not keep the originals in memory.
+        let (mut table, probe) = (self.reborrow(), *probe);
+        table.compare.apart(
+            #[inline(always)]
+            move || table.claim_anywhere(&probe, number),
+        )
     }
 
     #[inline(always)]
-    fn settle(&self, slot: u32, digest: Option<&Digest>, position: u32, row: u32) -> bool {
-        if let Some(digest) = digest {
-            for index in self.passed(slot, digest) {
-                self.passes[index].fetch_add(1, Relaxed);
-                self.buckets[index][digest.flag_slot()][0].fetch_or(OVERFLOW_BIT, Relaxed);
-            }
+    fn settle(&mut self, slot: u32, _: &Digest, row: u32) {
+        let word = self.word_of(slot);
+        if let Some(state) = self.buckets.get_mut(word) {
+            *state = *state & OVERFLOWED | row.wrapping_add(1);
         }
-        let moves = row != self.high_water + position;
-        if moves {
-            self.set_value(slot, row + 1);
-        }
-        moves
-    }
-
-    fn release(&self, slot: u32, _: Option<&Digest>) {
-        self.set_value(slot, 0);
     }
 
     #[inline(always)]
-    fn mark(&self, probe: &Probe, position: u32) -> Outcome {
-        let Some((slot, head)) = self.search(probe, self.marks, |head| self.owner_in_erase(head))
-        else {
-            return Outcome::NoSlot;
+    fn remove(&mut self, probe: &Probe) -> Result<Option<u32>, Beyond> {
+        let Some(Found { slot, number }) = self.search(probe)? else {
+            return Ok(None);
         };
-        if let Owner::Position(earlier) = self.owner_in_erase(head)
-            && earlier <= position
-        {
-            return Outcome::Lost { earlier };
-        }
-        let mark = with_value(head, VALUE_MASK - self.marks - position);
-        let rival = self.slot(slot)[0].fetch_max(mark, Relaxed);
-        match self.owner_in_erase(rival) {
-            Owner::Row(row) => Outcome::Holder { slot: slot as u32, row },
-            Owner::Position(rival) => Outcome::against(position, rival),
-        }
-    }
-
-    #[inline(always)]
-    fn remove(&self, slot: u32, digest: &Digest) {
-        for index in self.passed(slot, digest) {
-            if self.passes[index].fetch_sub(1, Relaxed) == 1 {
-                // No other thread writes to a bucket that no key passes any more.
-                for head in self.buckets[index].iter().map(|slot| &slot[0]) {
-                    head.store(head.load(Relaxed) & !OVERFLOW_BIT, Relaxed);
-                }
+        let word = self.word_of(slot);
+        self.buckets[word] &= OVERFLOWED;
+        self.for_passed(probe.digest, slot as usize / BUCKET_SLOTS, |bucket, passes| {
+            *passes = passes.wrapping_sub(1);
+            if *passes == 0 {
+                bucket.iter_mut().step_by(Self::SLOT_WORDS).for_each(|state| *state &= VALUE_MASK);
             }
-        }
-    }
-
-    fn wipe_marks(&self) {
-        for slot in self.buckets.as_flattened() {
-            let head = slot[0].load(Relaxed);
-            if value(head) > self.capacity {
-                slot[0].store(with_value(head, 0), Relaxed);
-            }
-        }
+        });
+        Ok(Some(number))
     }
 }

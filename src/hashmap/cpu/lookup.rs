@@ -4,63 +4,68 @@ use anyhow::Result;
 use bytemuck::Pod;
 use tch::{Kind, Tensor};
 
-use super::batch::{BLOCK, Batch, KeyBlock, block_starts, blocks, workers_for};
-use super::plain::with_plain;
-use super::slab::Slab;
-use super::slots::{Find, NO_ROW};
-use crate::hashmap::layout::{Backend, Layout};
+use super::key_loops::{KeyLoops, key_loops};
+use super::owners::Owners;
+use super::part::Part;
+use super::slots::{NO_ROW, ReadAhead, Slots, with_slots};
+use crate::cpu::Workers;
+use crate::hashmap::key::{Digest, MAX_KEY_DIM};
 use crate::hashmap::map::{Keys, Map};
 use crate::torch::TensorExt;
 
-pub enum Finder<'a> {
-    /// `slots` and `spare_rows` are as `Plain` takes them.
-    Flat {
-        slots: &'a [u32],
-        layout: &'a Layout,
-        spare_rows: u32,
-    },
-    Slab(Slab<'a>),
+/// The keys whose digests stay in the L1 cache together.
+pub const BLOCK: usize = 512;
+const TASK: usize = 4 * BLOCK;
+static IN_ORDER: [u16; BLOCK] = {
+    let (mut offsets, mut i) = ([0; BLOCK], 0);
+    while i < BLOCK {
+        offsets[i] = i as u16;
+        i += 1;
+    }
+    offsets
+};
+
+struct Finder<'a> {
+    table: Part<'a, &'a [u32]>,
+    key_buffer: &'a [u8],
+    loops: &'static dyn KeyLoops,
 }
 
 impl<'a> Finder<'a> {
     fn new(map: &'a Map) -> Result<Self> {
-        let layout = &map.layout;
-        Ok(match layout.backend {
-            Backend::Flat => Self::Flat {
-                slots: &map.table.as_slice()?[layout.slots.start..],
-                layout,
-                spare_rows: 0,
-            },
-            Backend::Slab => Self::Slab(Slab::new(map, 0)?),
-        })
+        let (table, key_buffer) = (Part::to_read(map)?, map.key_buffer.as_slice()?);
+        Ok(Self { table, key_buffer, loops: key_loops(map.layout.format) })
     }
 
-    pub fn find_block(&self, batch: &Batch, start: usize, rows: &mut [u32]) {
-        #[inline(always)]
-        fn find_all(slots: &impl Find, batch: &Batch, start: usize, rows: &mut [u32]) {
-            batch.probe(
-                slots,
-                start,
-                rows.len(),
-                #[inline(always)]
-                |_, offset, probe| rows[offset] = slots.find(probe),
-            );
-        }
-        match *self {
-            Self::Flat { slots, layout, spare_rows } => {
-                with_plain!(slots, layout, spare_rows, |plain| find_all(&plain, batch, start, rows))
+    /// `digests` is room for as many as `rows`.
+    fn find(&self, keys: &[u8], digests: &mut [Digest], rows: &mut [u32]) {
+        let (layout, digests) = (self.table.layout, &mut digests[..rows.len()]);
+        self.loops.digest(keys, layout.bucket_count, digests);
+        with_slots!(&, self.table, |slots| {
+            let owners = Owners::new(self.key_buffer, layout.format.bytes(), keys);
+            let mut ahead = ReadAhead::new(digests, &IN_ORDER, false);
+            while let Some(burst) = ahead.burst(&slots, owners) {
+                for (index, row) in burst.clone().zip(&mut rows[burst]) {
+                    *row = slots.find(&ahead.probe(index, &owners));
+                }
             }
-            Self::Slab(ref slab) => find_all(slab, batch, start, rows),
-        }
+        });
     }
 }
 
+fn workers_for(key_count: usize) -> Result<Workers> {
+    Workers::new(key_count >= 4 * TASK)
+}
+
 pub fn find(map: &Map, keys: &Keys, indices: &mut [u32], found: &mut [u8]) -> Result<()> {
-    let batch = Batch::new(map, keys.tensor.as_slice()?)?;
-    let blocks = blocks(indices, found);
-    let finder = Finder::new(map)?;
-    workers_for(keys.count)?.for_each(blocks, |((rows, found), start)| {
-        finder.find_block(&batch, start, rows);
+    let (finder, key_bytes) = (Finder::new(map)?, map.layout.format.bytes());
+    let tasks = keys.tensor.as_slice::<u8>()?.chunks(TASK * key_bytes);
+    let tasks = tasks.zip(indices.chunks_mut(TASK).zip(found.chunks_mut(TASK)));
+    workers_for(keys.count)?.for_each(tasks, |(keys, (rows, found))| {
+        let digests = &mut [Digest::default(); BLOCK];
+        for (keys, rows) in keys.chunks(BLOCK * key_bytes).zip(rows.chunks_mut(BLOCK)) {
+            finder.find(keys, digests, rows);
+        }
         found.iter_mut().zip(rows).for_each(|(found, row)| *found = u8::from(*row != NO_ROW));
     });
     Ok(())
@@ -74,22 +79,20 @@ pub fn find_neighbors(map: &Map, keys: &Keys, offsets: &Keys, rows: &mut Tensor)
         Kind::Int => Sums::writer::<i32>(format.dim),
         _ => Sums::writer::<i64>(format.dim),
     };
-    let batch = Batch::new(map, &[])?;
-    let rows = rows.as_mut_slice::<u32>()?;
-    let finder = Finder::new(map)?;
-    workers_for(rows.len())?.for_each(
-        rows.chunks_mut(BLOCK).zip(block_starts()),
-        |(rows, start)| {
-            let mut storage: KeyBlock = [0; _];
-            let shifted = bytemuck::cast_slice_mut(&mut storage);
+    let (finder, rows) = (Finder::new(map)?, rows.as_mut_slice::<u32>()?);
+    workers_for(rows.len())?.for_each(rows.chunks_mut(TASK).enumerate(), |(task, rows)| {
+        let (storage, digests) =
+            (&mut [0u64; BLOCK * MAX_KEY_DIM], &mut [Digest::default(); BLOCK]);
+        let shifted = bytemuck::cast_slice_mut(storage);
+        for (start, rows) in (task * TASK..).step_by(BLOCK).zip(rows.chunks_mut(BLOCK)) {
             let in_range = &mut [true; BLOCK][..rows.len()];
             write_sums(&sums, start, shifted, in_range);
-            finder.find_block(&batch.with_keys(shifted), 0, rows);
+            finder.find(shifted, digests, rows);
             for (row, &mut in_range) in rows.iter_mut().zip(in_range) {
                 *row = if in_range { *row } else { NO_ROW };
             }
-        },
-    );
+        }
+    });
     Ok(())
 }
 

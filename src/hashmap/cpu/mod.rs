@@ -1,33 +1,27 @@
-//! The map on the CPU. A flat table is mostly changed by one thread, in `in_order`. Otherwise threads
-//! share the table through atomics, as CUDA's do.
+//! The map on the CPU. No two threads write the same slots, so there is no election.
 //!
-//! Each pass ends when its threads join, and within a pass a word is only ever interpreted alone.
-//! So relaxed ordering is enough, except for a block's progress, the slab pool's counters and a
-//! chain's lock.
+//! A batch that changes the map is taken a *window* at a time. Each thread deals a *stretch* of the
+//! window's keys to the *parts* of the table that hold their homes. Then each thread serves one part,
+//! in the batch's order, so that a key's first occurrence comes first.
 
-mod batch;
 mod bucket_scan;
-mod election;
+mod crew;
+mod erase;
 mod flat;
 mod heap;
-mod in_order;
+mod insert;
+mod key_loops;
 mod lookup;
 mod maintenance;
 mod new_keys;
-mod plain;
+mod owners;
+mod part;
 mod slab;
 mod slab_pool;
 mod slots;
-mod update;
+mod window;
 
-pub use batch::BLOCK;
+pub use erase::erase;
+pub use insert::insert;
 pub use lookup::{find, find_neighbors};
 pub use maintenance::{count_by_home, mark_live_rows, rebuild};
-pub use update::{erase, insert};
-
-use std::ops::Range;
-
-/// The bytes of a section that is measured in 32-bit words.
-fn bytes(words: &Range<usize>) -> Range<usize> {
-    4 * words.start..4 * words.end
-}
