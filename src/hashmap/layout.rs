@@ -5,8 +5,9 @@
 //! ```
 //!
 //! The header and the free rows are the heap. Stored maps are rebuilt from the heap and the key
-//! buffer alone, so those two sections must never change; the others may. The table's length tells
-//! the host its backend and layout, so a new layout must take lengths of its own.
+//! buffer alone, so those two sections must never change; the others may, and so may the length.
+//! Its parity is always the backend. A new layout must take lengths of its own, by which the
+//! operators know a table that was not rebuilt.
 
 use std::ops::Range;
 

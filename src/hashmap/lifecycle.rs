@@ -6,7 +6,7 @@
 use anyhow::{Result, ensure};
 use tch::{Device, Kind, Tensor};
 
-use super::diagnostics::live_rows;
+use super::diagnostics::{check, live_rows};
 use super::key::KeyFormat;
 use super::layout::{Backend, CLAIMS, Layout, MAX_CAPACITY};
 use super::map::Map;
@@ -36,12 +36,25 @@ pub const RESERVE: Operator = Operator {
 };
 
 fn hashmap_reserve(call: &Call) -> Result<Vec<Tensor>> {
-    let old = Map::of_call(call)?;
-    Ok(rebuilt(&old, old.layout.backend, capacity(call)?)?.into())
+    let (old, capacity) = (Map::stored(call)?, capacity(call)?);
+    let backend = old.layout.backend;
+    if old.has_current_layout() {
+        return Ok(rebuilt(&old, backend, capacity)?.into());
+    }
+    // The length no longer shows that the two tensors belong together, so their contents must.
+    let [table, key_buffer] = restored(&old, backend)?;
+    Ok(rebuilt(&Map::new(&table, &key_buffer)?, backend, capacity)?.into())
+}
+
+/// A copy with today's slots, or an error that names the fault in the heap or keys. It waits.
+pub fn restored(stored: &Map, backend: Backend) -> Result<[Tensor; 2]> {
+    let [table, key_buffer] = rebuilt(stored, backend, stored.layout.capacity)?;
+    check(&Map::new(&table, &key_buffer)?)?;
+    Ok([table, key_buffer])
 }
 
 /// Reads only the old heap and keys, so it also mends damaged slots. It never shrinks.
-pub fn rebuilt(old: &Map, backend: Backend, capacity: usize) -> Result<[Tensor; 2]> {
+fn rebuilt(old: &Map, backend: Backend, capacity: usize) -> Result<[Tensor; 2]> {
     let Layout { format, capacity: old_capacity, .. } = old.layout;
     let layout = Layout::new(backend, format, capacity.max(old_capacity));
     let [table, key_buffer] = allocate(&layout, old.device)?;

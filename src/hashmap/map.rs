@@ -36,6 +36,33 @@ impl<'a> Map<'a> {
     }
 
     pub fn new(table: &'a Tensor, key_buffer: &'a Tensor) -> Result<Self> {
+        let map = Self::with_any_slots(table, key_buffer)?;
+        let Layout { format, capacity, .. } = map.layout;
+        ensure!(
+            map.has_current_layout(),
+            "table does not belong to this key_buffer, or comes from another release and must go \
+             through hashmap_reserve: for {} [{capacity}, {}] it must have shape [{}] (flat) or \
+             [{}] (slab), got {:?}",
+            key_buffer.dtype_name(),
+            format.dim,
+            Layout::new(Backend::Flat, format, capacity).length,
+            Layout::new(Backend::Slab, format, capacity).length,
+            table.shape()
+        );
+        Ok(map)
+    }
+
+    /// The call's map, as any release may have stored it. Only its heap and keys may be used, unless
+    /// it `has_current_layout`.
+    pub fn stored(call: &'a Call) -> Result<Self> {
+        Self::with_any_slots(call.get("table")?, call.get("key_buffer")?)
+    }
+
+    pub fn has_current_layout(&self) -> bool {
+        self.table.shape() == [self.layout.length as i64]
+    }
+
+    fn with_any_slots(table: &'a Tensor, key_buffer: &'a Tensor) -> Result<Self> {
         let device = table.place();
         ensure_on(device, "table", "key_buffer", key_buffer)?;
         let &[capacity, key_dim] = key_buffer.shape() else {
@@ -51,12 +78,10 @@ impl<'a> Map<'a> {
         let layout =
             Layout::new(Backend::of_table(table.addresses().len() / 4), format, capacity as usize);
         ensure!(
-            table.shape() == [layout.length as i64],
-            "table does not belong to this key_buffer, or comes from a newer release: for {} \
-             [{capacity}, {key_dim}] it must have shape [{}] (flat) or [{}] (slab), got {:?}",
-            key_buffer.dtype_name(),
-            Layout::new(Backend::Flat, format, layout.capacity).length,
-            Layout::new(Backend::Slab, format, layout.capacity).length,
+            matches!(*table.shape(), [length] if length as usize >= layout.heap().end),
+            "table does not belong to this key_buffer: for {capacity} rows it must be a vector of \
+             at least {} words, got shape {:?}",
+            layout.heap().end,
             table.shape()
         );
         ensure_packed("table", table, TABLE_ALIGNMENT)?;

@@ -70,6 +70,24 @@ def test_stored_slots_are_not_trusted(device, backend):
     assert contents(loaded) == contents(used_map())
 
 
+@pytest.mark.parametrize("slot_words", [0, 1, 5000])
+@pytest.mark.parametrize("route", ["state dict", "pickle"])
+def test_a_table_of_another_length_loads(device, backend, slot_words, route):
+    """As a release with other slots would have stored it."""
+    stored, original = (used_map(device, backend=backend) for _ in range(2))
+    heap = stored.key_index.table[: HEADER_WORDS + 50]
+    stored.key_index.table = torch.cat([heap, heap.new_empty(slot_words).random_()])
+    if route == "pickle":
+        loaded = pickle.loads(pickle.dumps(stored))
+    else:
+        loaded = two_value_map(50, device, backend=backend)
+        loaded.load_state_dict(through_torch_save(stored.state_dict()))
+    for each in (loaded, original):
+        keys = keys_of(range(35, 90), device)
+        each.insert(keys, values_of(keys))
+    assert contents(loaded) == contents(original)
+
+
 def huge(state):
     for name, tensor in state.items():
         if tensor.dim():
@@ -84,7 +102,7 @@ def huge(state):
         (lambda s: s[TABLE][FREE_COUNT].fill_(-1), "-1 freed"),
         (lambda s: s[TABLE][HEADER_WORDS].fill_(2), "free rows are not distinct"),
         (lambda s: s[KEYS][3].copy_(s[KEYS][4]), "hold the same key"),
-        (lambda s: s.update({TABLE: s[TABLE][:-2]}), "table does not belong"),
+        (lambda s: s.update({TABLE: s[TABLE][:81]}), "at least 82 words, got shape"),
         (lambda s: s.update({KEYS: s[KEYS].long()}), "key_buffer must be torch.int32"),
         (lambda s: s.update({KEYS: s[KEYS][:, :2]}), r"must have shape \[capacity, 3\]"),
         (lambda s: s.update({KEYS: s[KEYS][:40]}), r"0.rows must have shape \[40, 2\]"),

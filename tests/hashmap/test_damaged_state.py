@@ -117,6 +117,24 @@ def test_reserve_rebuilds_the_slots_from_the_heap_and_the_keys(device, backend):
     assert indices.tolist() == [-1] * 50 + list(range(50, 100))
 
 
+@pytest.mark.parametrize("change", [-500, -2, 2, 5000])
+def test_reserve_takes_a_table_of_another_length(device, backend, change):
+    keys, table, key_buffer = half_erased(device, backend)
+    other = table.new_empty(len(table) + change).random_()
+    other[: 32 + CAPACITY] = table[: 32 + CAPACITY]
+    with pytest.raises(RuntimeError, match="must go through hashmap_reserve"):
+        ops.hashmap_find(other, key_buffer, keys)
+    state = ops.hashmap_reserve(other, key_buffer, 400)
+    assert state[0].shape == new_map(400, device, backend)[0].shape
+    assert ops.hashmap_insert(*state, keys)[0].tolist() == [*range(49, -1, -1), *range(50, 100)]
+
+
+def test_reserve_refuses_a_key_buffer_that_lacks_the_tables_rows(device, backend):
+    _, table, key_buffer = half_erased(device, backend)
+    with pytest.raises(RuntimeError, match="100 rows used and 50 freed, of 99"):
+        ops.hashmap_reserve(table, key_buffer[:99], 400)
+
+
 @pytest.mark.parametrize(
     ("word", "value", "message"),
     [
