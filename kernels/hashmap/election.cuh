@@ -100,8 +100,12 @@ struct Electorate {
     u32* own_cells[ROUNDS];
 #pragma unroll
     for (u32 round = 0; round < ROUNDS; ++round) {
-      own_cells[round] = &cells[__umulhi(Probe(own[round]).tag * MIX_FINGERPRINT, CELLS)];
-      if (!(skipped >> round & 1)) atomicMin(own_cells[round], tile_offset(round));
+      const u32 cell = __umulhi(Probe(own[round]).tag * MIX_FINGERPRINT, CELLS);
+      own_cells[round] = &cells[cell];
+      // Of a run of one key, only the first can be the lowest.
+      const bool is_skipped = skipped >> round & 1;
+      const bool follows = __shfl_up_sync(FULL_WARP, is_skipped ? CELLS : cell, 1) == cell && lane_id() > 0;
+      if (!is_skipped && !follows) atomicMin(own_cells[round], tile_offset(round));
     }
     __syncthreads();
 
@@ -145,9 +149,12 @@ DEVICE void elect(const Job& job, Bid bid) {
     const bool active = place < tile.bidders.length;
     const u32 offset = active ? tile.bidders.items[place] : 0, position = tile_start() + offset;
     Outcome outcome = bid(tile.heap, active, Probe(Key::load(job.keys, position)), position);
-    if (!active) continue;
-    if (enter(job, position, outcome)) tile.distances[offset] = Electorate::LEADS;
-    tile.cells[offset] = outcome.record;
+    if (active) {
+      if (enter(job, position, outcome)) tile.distances[offset] = Electorate::LEADS;
+      tile.cells[offset] = outcome.record;
+    }
+    // Lanes that went different ways would otherwise take the next round apart.
+    __syncwarp();
   }
   __syncthreads();
   tile.publish(job);
@@ -166,8 +173,6 @@ DEVICE void rank_winners(const Job& job, Move move) {
   job.header[CLAIMS] = 0;
   move(heap, winner_count);
 }
-
-DEVICE bool won(const Job& job, u32 position) { return Ranked::at(job.winners, position).is_set; }
 
 // The first occurrence of a key. Its position is NO_ROW if a damaged slot broke the links to it.
 struct Winner {

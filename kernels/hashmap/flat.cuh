@@ -83,13 +83,8 @@ struct Table {
   DEVICE Outcome claim(bool active, const Probe& probe, u32 position) const {
     const u32 room = heap.room(job);
     u32 index = probe.home(job);
-    Bucket bucket = {};
-    Match match = {};
-    if (active) {
-      bucket = load(index);
-      match = match_in(bucket, index, probe);
-      if (!match.state && bucket.flag(probe)) match = search_from(after(index), probe);
-    }
+    Bucket bucket = load_together(active, index);
+    Match match = search_in(bucket, index, probe);
 
     // No slot empties during this pass, and all occurrences of a key try the same slots in the
     // same order, so they meet in one.
@@ -135,7 +130,7 @@ struct Table {
 
   // The first pass of an erase.
   DEVICE Outcome mark(bool active, const Probe& probe, u32 position) const {
-    const Match match = active ? search_from(probe.home(job), probe) : Match{};
+    const Match match = search_in(load_together(active, probe.home(job)), probe.home(job), probe);
     return match.state ? contend(match, position) : Outcome::no_slot();
   }
 
@@ -259,6 +254,44 @@ struct Table {
       return (is_odd ? odd : even) | __shfl_xor_sync(FULL_WARP, is_odd ? even : odd, distance);
     };
     return exchange(exchange(parts[0], parts[1], 1), exchange(parts[2], parts[3], 1), 2);
+  }
+
+  // Reads as `answer_together` does, and then the four lanes trade slots until each has its own
+  // bucket. That of an inactive lane is empty.
+  DEVICE Bucket load_together(bool active, u32 index) const {
+    if (!SLOT_HAS_REST) return active ? load(index) : Bucket{};
+    const u32 seat = lane_id() % BUCKET_SLOTS;
+    uint4 words[BUCKET_SLOTS];
+#pragma unroll
+    for (u32 i = 0; i < BUCKET_SLOTS; ++i) {
+      const u32 theirs = __shfl_sync(FULL_WARP, active ? index : NO_ROW, i, 4);
+      words[i] = theirs == NO_ROW ? uint4{} : __ldca((const uint4*)job.slots + (theirs * BUCKET_SLOTS + seat));
+    }
+#pragma unroll
+    for (u32 distance = 1; distance < BUCKET_SLOTS; distance *= 2) {
+      const bool is_odd = seat & distance;
+      const auto trade = [&](u32& even, u32& odd) {
+        const u32 theirs = __shfl_xor_sync(FULL_WARP, is_odd ? even : odd, distance);
+        even = is_odd ? theirs : even;
+        odd = is_odd ? odd : theirs;
+      };
+#pragma unroll
+      for (u32 i = 0; i < BUCKET_SLOTS; ++i) {
+        if (i & distance) continue;
+        uint4 &even = words[i], &odd = words[i + distance];
+        trade(even.x, odd.x), trade(even.y, odd.y), trade(even.z, odd.z), trade(even.w, odd.w);
+      }
+    }
+    Bucket bucket;
+#pragma unroll
+    for (u32 i = 0; i < BUCKET_SLOTS; ++i) bucket.slots[i] = {words[i].x, words[i].y, {words[i].z, words[i].w}};
+    return bucket;
+  }
+
+  // As `search_from` the key's home, whose bucket is at hand.
+  DEVICE Match search_in(const Bucket& home, u32 index, const Probe& probe) const {
+    const Match match = match_in(home, index, probe);
+    return !match.state && home.flag(probe) ? search_from(after(index), probe) : match;
   }
 
   DEVICE Bucket load(u32 index) const {

@@ -43,11 +43,15 @@ struct Shift {
 
 // A thread adds one offset to a short run of keys. Consecutive voxels share most of their
 // neighbours, so the warp finds those buckets in L1.
-KERNEL(THREADS) find_offset_keys(const Job job) {
+extern "C" __global__ void __launch_bounds__(THREADS, KEY_IS_INLINE ? 4 : 2)
+    find_offset_keys(const Job job) {
   constexpr u32 IN_FLIGHT = 2;
   const Table<Pass::Find> table{job};
-  const u64 run = thread_id() / job.offset_count;
-  const u32 column = thread_id() - run * job.offset_count;
+  // One load of `answer_together` serves every fourth lane. Those take successive offsets, whose
+  // buckets share cache lines.
+  const u64 task = thread_id() - lane_id() + lane_id() % 4 * 8 + lane_id() / 4;
+  const u64 run = task / job.offset_count;
+  const u32 column = task - run * job.offset_count;
   const Shift shift(job.offsets + (u64)column * KEY_DIM);
   const u32 first = min(run * job.run_length, (u64)job.count);
   const u32 length = min(job.run_length, job.count - first);

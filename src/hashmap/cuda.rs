@@ -15,6 +15,8 @@ use crate::ranking::Ranking;
 
 shared_constants! {
     const THREADS: u32 = 256;
+    /// The keys for each thread of an erase's last pass.
+    const ERASE_ROUNDS: usize = 4;
 }
 
 kernels! {
@@ -196,7 +198,8 @@ pub fn erase(map: &Map, keys: &Keys, mask: &Mask, erased: &Tensor) -> Result<()>
     kernels.launch(erase_elect, job.each_key(), job)?;
     kernels.launch_early(erase_rank, job.winners.grid(), job)?;
     // Even a small erase may be the one that has to wipe the whole table's marks.
-    let threads = keys.count.max(kernels.stream.multiprocessors() * THREADS as usize);
+    let threads =
+        keys.count.div_ceil(ERASE_ROUNDS).max(kernels.stream.multiprocessors() * THREADS as usize);
     kernels.launch_early(erase_commit, Grid::covering(threads, THREADS), job)
 }
 
@@ -210,7 +213,7 @@ pub fn find(map: &Map, keys: &Keys, indices: &Tensor, found: &Tensor) -> Result<
 
 pub fn find_neighbors(map: &Map, keys: &Keys, offsets: &Keys, rows: &Tensor) -> Result<()> {
     // Runs must still fill the GPU, and if they are too long, the keys in flight outgrow L2.
-    let run_length = (rows.numel() >> 19).min(offsets.count).clamp(1, 8);
+    let run_length = (rows.numel() >> 18).min(offsets.count).clamp(1, 16);
     let threads = keys.count.div_ceil(run_length) * offsets.count;
     let job = Job {
         run_length: run_length as u32,
