@@ -34,10 +34,15 @@ struct Pick<false, A, B> {
 constexpr u32 WARP_SIZE = 32;
 constexpr u32 FULL_WARP = 0xffffffffu;
 
+// Whether a multiprocessor has 228 KiB of it. Most others have under half of that.
+constexpr bool HAS_MUCH_SHARED_MEMORY = __CUDA_ARCH__ == 900 || __CUDA_ARCH__ / 100 == 10;
+
 DEVICE u32 lane_id() { return threadIdx.x % WARP_SIZE; }
 DEVICE u32 lanes_below() { return (1u << lane_id()) - 1; }
 DEVICE u64 thread_id() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
 DEVICE u64 thread_count() { return (u64)gridDim.x * blockDim.x; }
+
+DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 // The two sides of `Kernels::launch_early`. What the previous kernel wrote is visible after the
 // wait, though not to `__ldg`, whose memory must not change while its kernel exists.

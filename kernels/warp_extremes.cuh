@@ -24,9 +24,15 @@ DEVICE T warp_greatest(T value) {
 #if __CUDA_ARCH__ >= 800
 DEVICE u32 warp_least(u32 value) { return __reduce_min_sync(FULL_WARP, value); }
 DEVICE u32 warp_greatest(u32 value) { return __reduce_max_sync(FULL_WARP, value); }
+DEVICE i32 warp_greatest(i32 value) { return __reduce_max_sync(FULL_WARP, value); }
 DEVICE u32 warp_union(u32 bits) { return __reduce_or_sync(FULL_WARP, bits); }
 #else
 DEVICE u32 warp_union(u32 bits) {
   return warp_reduce(bits, [](u32 a, u32 b) { return a | b; });
 }
 #endif
+
+DEVICE i64 warp_greatest(i64 value) {
+  const i32 high = warp_greatest((i32)(value >> 32));
+  return (i64)((u64)high << 32 | warp_greatest(value >> 32 == high ? (u32)value : 0u));
+}

@@ -69,6 +69,8 @@ at::Tensor* spatial_hash_empty(const int64_t* shape, size_t rank, int32_t dtype,
 bool spatial_hash_fill(const at::Tensor* tensor, bool is_integer, int64_t integer, double real,
                        Text* error) noexcept;
 bool spatial_hash_current_stream(int32_t device, void** stream) noexcept;
+// Returns false, and such a message, if the host must not wait for a GPU.
+bool spatial_hash_announce_wait(Text* error) noexcept;
 bool spatial_hash_is_deterministic() noexcept;
 }
 

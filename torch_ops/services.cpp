@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <dlfcn.h>
 
 #include "abi.h"
 
@@ -87,6 +88,22 @@ bool spatial_hash_current_stream(int32_t device, void** stream) noexcept {
     *stream = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(cuda).native_handle();
     return true;
   } catch (const std::exception&) {
+    return false;
+  }
+}
+
+// c10::cuda::warn_or_error_on_sync is looked up, since a CPU-only torch lacks its library.
+bool spatial_hash_announce_wait(Text* error) noexcept {
+  static const auto warn_or_fail = [] {
+    void* library = dlopen("libc10_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    void* found = library ? dlsym(library, "_ZN3c104cuda21warn_or_error_on_syncEv") : nullptr;
+    return reinterpret_cast<void (*)()>(found);
+  }();
+  try {
+    if (warn_or_fail) warn_or_fail();
+    return true;
+  } catch (const std::exception& exception) {
+    *error = message_of(exception);
     return false;
   }
 }

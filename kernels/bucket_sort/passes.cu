@@ -1,7 +1,7 @@
 // One stable pass of the radix sort. A block ranks a tile of keys by digit, learns from the earlier
 // tiles where each digit's run goes, and writes the runs from shared memory.
 
-#include "bucket_sort/starts.cu"
+#include "bucket_sort/starts.cuh"
 
 constexpr u32 SORT_WARPS = SORT_THREADS / WARP_SIZE;
 
@@ -10,10 +10,12 @@ constexpr u32 SORT_WARPS = SORT_THREADS / WARP_SIZE;
 constexpr u32 CUMULATIVE = 1u << 31;
 
 // The lanes whose digit is this lane's. Ballots beat `__match_any_sync` when most digits differ.
-DEVICE u32 lanes_with(u32 digit) {
+DEVICE u32 lanes_with(u32 digit, u32 bits) {
   u32 lanes = FULL_WARP;
 #pragma unroll
   for (u32 bit = 0; bit < MAX_DIGIT_BITS; ++bit) {
+    // Few digits are narrower than this, so the lower bits are not worth a branch.
+    if (bit >= MAX_DIGIT_BITS - 2 && bit >= bits) break;
     const bool set = digit >> bit & 1;
     const u32 voted = __ballot_sync(FULL_WARP, set);
     lanes &= set ? voted : ~voted;
@@ -73,7 +75,7 @@ DEVICE void sort_tile(const SortPass& pass) {
   }
 #pragma unroll
   for (u32 i = 0; i < ITEMS; ++i) {
-    const u32 digit = digit_of(keys[i]), peers = lanes_with(digit);
+    const u32 digit = digit_of(keys[i]), peers = lanes_with(digit, pass.digit_bits);
     ranks[i] = shared.counts[warp][digit] + __popc(peers & lanes_below());
     __syncwarp();
     if (peers >> lane_id() == 1) shared.counts[warp][digit] = ranks[i] + 1;
@@ -126,4 +128,9 @@ KERNEL(SORT_THREADS) sort_small_tiles(SortPass pass) { sort_tile<SMALL_TILE>(pas
 
 extern "C" __global__ void __launch_bounds__(SORT_THREADS, 2) sort_large_tiles(SortPass pass) {
   sort_tile<LARGE_TILE>(pass);
+}
+
+KERNEL(STARTS_THREADS) find_starts(FindStarts find) {
+  await_previous_kernel();
+  write_starts(find, blockIdx.x);
 }

@@ -2,7 +2,9 @@
 // which costs less than another launch. `Layout::choose` is the same on the CPU.
 
 #include "bucket_sort/keys.cuh"
+#include "bucket_sort/starts.cuh"
 #include "cells/layout.cuh"
+#include "walk/gather.cuh"
 
 static_assert(SAMPLES == SORT_THREADS, "each thread takes one sample");
 
@@ -80,11 +82,27 @@ DEVICE Layout choose_layout(const DeviceCells& cells, const DeviceCloud& points)
   return layout;
 }
 
-KERNEL(SORT_THREADS) cell_keys(CellKeys keys) {
+// All the blocks of `Sort::keys_grid` fit at once.
+extern "C" __global__ void __launch_bounds__(SORT_THREADS, 4) cell_keys(CellKeys keys) {
   const Layout layout = choose_layout(keys.cells, keys.points);
+  await_previous_kernel();
   if (thread_id() == 0) *keys.cells.layout = layout;
   write_keys(keys.sort, [&](u32 index) {
     const Point point = load_point(keys.points, index);
+    if (keys.copy) {
+      Real* const copy = (Real*)keys.copy + (u64)index * keys.points.dims;
+      copy[0] = point.x;
+      if (keys.points.dims > 1) copy[1] = point.y;
+      if (keys.points.dims > 2) copy[2] = point.z;
+    }
     return bucket_of_point(keys.cells, layout, point, load_item(keys.points, index));
   });
+}
+
+// After the sort. The starts wait on latency and the records on bandwidth, so their blocks mingle.
+KERNEL(STARTS_THREADS) write_cells(WriteCells job) {
+  await_previous_kernel();
+  const u32 group = blockIdx.x / MINGLED_BLOCKS, member = blockIdx.x % MINGLED_BLOCKS;
+  if (member == 0) return write_starts(job.starts, group);
+  write_record(job.records, (blockIdx.x - group - 1) * STARTS_THREADS + threadIdx.x);
 }

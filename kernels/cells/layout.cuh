@@ -35,6 +35,8 @@ DEVICE u32 scale_down(u64 fraction, u32 count) { return __umulhi(fraction >> 32,
 DEVICE u32 wrap(u32 bucket, u32 buckets) { return min(bucket, bucket - buckets); }
 
 DEVICE u32 along_row(Cell slice, u32 buckets) {
+  const bool is_near = slice >= -(Cell)buckets && slice < (Cell)buckets;
+  if (is_near) return slice < 0 ? slice + (Cell)buckets : slice;
   const Cell rest = slice % (Cell)buckets;
   return rest < 0 ? rest + (Cell)buckets : rest;
 }

@@ -27,7 +27,7 @@ struct Span {
     high = error < 0.5f ? centre + slack : last + 1.0f;
   }
 
-  DEVICE f32 gap(i32 cell) const { return fmaxf(fmaxf(cell - high, low - (cell + 1)), 0.0f); }
+  DEVICE f32 gap(f32 cell) const { return fmaxf(fmaxf(cell - high, (low - 1) - cell), 0.0f); }
 };
 
 class Runs {
@@ -44,7 +44,7 @@ class Runs {
     if (!query.is_active) z.last = -1;
     slices = 1 << x_shift;
     x_bucket = along_row(x.first, cells.bucket_count);
-    layer = row_of(layout, y.first, z.first, query.item);
+    row = layer = row_of(layout, y.first, z.first, query.item);
     y_stride = layout.y_stride;
     z_stride = layout.z_stride;
   }
@@ -63,17 +63,13 @@ class Runs {
     if (half >= 0) {
       const i32 first = max(0, min((i32)(x.low - half), x.last));
       const i32 last = max(first, min((i32)(x.high + half), x.last));
-      const u32 row = scale_down(layer + y_cell * y_stride, count);
-      const u32 begin = wrap(wrap(row + x_bucket, count) + first, count);
+      const u32 begin = wrap(wrap(scale_down(row, count) + x_bucket, count) + first, count);
       const u32 end = begin + (last + 1 - first);
       run = {__ldg(cells.starts + begin), __ldg(cells.starts + min(end, count))};
       wrapped = end - min(end, count);
     }
-    if ((i32)++y_cell > y.last) {
-      y_cell = 0;
-      ++z_cell;
-      layer += z_stride;
-    }
+    row += y_stride;
+    if (++y_cell > y.last) y_cell = 0, ++z_cell, row = layer += z_stride;
     return true;
   }
 
@@ -82,17 +78,18 @@ class Runs {
     const f32 reach = cells.reach_in_cells;
     if (METRIC == METRIC_LINF) return reach;
     if (METRIC == METRIC_L1) return reach - y_gap - z_gap;
-    const f32 rest = reach * reach - y_gap * y_gap - z_gap * z_gap;
-    // The spans' slack covers the error of this quick root.
-    return rest * rsqrtf(fabsf(rest) + 1e-20f);
+    f32 half = fmaf(-y_gap, y_gap, fmaf(-z_gap, z_gap, reach * reach));
+    // The spans' slack covers the error of this quick root. It is NaN for a row out of reach.
+    asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(half));
+    return half;
   }
 
   const Source& cells;
   Span x, y, z;
   f32 slices;
-  u64 layer, y_stride, z_stride;
-  u32 x_bucket, y_cell = 0;
-  i32 z_cell = 0;
+  u64 row, layer, y_stride, z_stride;
+  u32 x_bucket;
+  i32 y_cell = 0, z_cell = 0;
   // The buckets of the last run that lie past the table's end, and so at its start.
   u32 wrapped = 0;
 };

@@ -120,7 +120,7 @@ DEVICE void sample_held(const Item& item, u32 start, Member* members) {
       // A tournament: entry `i` becomes the greater of the next two that are left.
       most[i] = max(most[2 * i % HELD], most[(2 * i + 1) % HELD]);
     }
-    const RealBits own = bits_of(most[HELD > 1 ? HELD - 2 : 0]), of_warp = warp_max(own);
+    const RealBits own = bits_of(most[HELD > 1 ? HELD - 2 : 0]), of_warp = warp_greatest(own);
     u32 holder = 0;
 #pragma unroll
     for (i32 i = HELD - 1; i >= 0; --i) holder = bits_of(distances[i]) == own ? i : holder;

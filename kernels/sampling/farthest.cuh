@@ -21,19 +21,6 @@ DEVICE Real squared_distance(Point a, Point b) {
   return squared_length(a.x - b.x, a.y - b.y, a.z - b.z);
 }
 
-DEVICE i32 warp_max(i32 value) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_max_sync(FULL_WARP, value);
-#else
-  return warp_greatest(value);
-#endif
-}
-
-DEVICE i64 warp_max(i64 value) {
-  const i32 high = warp_max((i32)(value >> 32));
-  return (i64)((u64)high << 32 | warp_greatest(value >> 32 == high ? (u32)value : 0u));
-}
-
 // A point and the bits of its distance, which are ordered as the distances are.
 struct alignas(2 * sizeof(Real)) Candidate {
   RealBits distance;
@@ -41,7 +28,7 @@ struct alignas(2 * sizeof(Real)) Candidate {
 
   // The farthest of the warp's, and of those the lowest index.
   DEVICE Candidate farthest() const {
-    const RealBits most = warp_max(distance);
+    const RealBits most = warp_greatest(distance);
     return {most, warp_least(distance == most ? index : NO_POINT)};
   }
 };

@@ -2,90 +2,14 @@
 // packet, and each lane keeps its own row in registers.
 
 #include "tree/runs.cuh"
-#include "walk/kept_row.cuh"
-#include "walk/registers.cuh"
+#include "walk/own_row.cuh"
 #include "walk/visit.cuh"
 
-// The places of a row, of which the last are used.
-constexpr u32 PLACES = OPTION / OWN_OPTIONS;
-// Newcomers wait until some lane has this many, since one network costs less than inserting each.
-constexpr u32 BATCH = PLACES < 16 ? PLACES : 16;
 // The leaves on each side of a query's home that are read before any box.
 constexpr u32 AROUND_HOME = (PLACES + FAN_OUT / 2) / FAN_OUT;
 // A packet that is offered more boxes shares few of them, and would hold up the device. Reading a
 // leaf counts as several.
 constexpr u32 MAX_EFFORT = 640 + 12 * PLACES, LEAF_EFFORT = 4;
-
-struct OwnRow {
-  const Views views;
-  const u32 length, needed;
-  // Unused places hold zeros. By index, each entry is one more, so that none ties with them.
-  Neighbor kept[PLACES];
-  u32 held = 0, found = 0;
-
-  DEVICE OwnRow(const Launch& launch, const Query& query)
-      : views(launch.space, query.index),
-        length(query.exists ? row_length(launch.sink.rows, query.index) : 0),
-        needed(needed_for(launch.sink.rows, length)) {
-#pragma unroll
-    for (u32 i = 0; i < PLACES; ++i) kept[i] = either(i + length < PLACES, {}, Neighbor::none());
-  }
-
-  // What does not precede it tells nothing more about the row.
-  DEVICE Neighbor bound() const { return either(found < needed, Neighbor::none(), at(PLACES - 1)); }
-
-  DEVICE void take(Neighbor fresh) {
-    ++found, fresh.entry += BY_INDEX;
-    if (!precedes(views, fresh, kept[PLACES - 1])) return;
-    if (PLACES == 1)
-      kept[0] = fresh;
-    else
-      batch(held++, lane_id()) = fresh;
-  }
-
-  DEVICE void merge() {
-    Neighbor fresh[BATCH];
-#pragma unroll
-    for (u32 i = 0; i < BATCH; ++i)
-      fresh[i] = either(i < held, batch(i, lane_id()), Neighbor::none());
-    held = 0;
-    sort_items(views, fresh);
-#pragma unroll
-    for (u32 i = 0; i < BATCH; ++i) {
-      Neighbor& old = kept[PLACES - 1 - i];
-      old = either(precedes(views, fresh[i], old), fresh[i], old);
-    }
-    merge_items(views, kept);
-  }
-
-  // Through shared memory, so that lanes write side by side.
-  DEVICE void write(const Launch& launch, const Query& query) const {
-#pragma unroll
-    for (u32 first = 0; first < PLACES; first += BATCH) {
-      __syncwarp();
-#pragma unroll
-      for (u32 i = 0; i < BATCH; ++i) batch(i, lane_id()) = at(first + i);
-      __syncwarp();
-#pragma unroll 1
-      for (u32 number = lane_id(); number < BATCH * WARP_SIZE; number += WARP_SIZE) {
-        const u32 owner = number / BATCH, index = of_lane(query.index, owner);
-        const i32 place = first + number % BATCH + of_lane(length, owner) - PLACES;
-        if (place < 0) continue;
-        Row(launch, index).report(launch.sink.rows, place, batch(number % BATCH, owner));
-      }
-    }
-  }
-
- private:
-  DEVICE Neighbor at(u32 place) const {
-    return {kept[place].measure, kept[place].entry - (BY_INDEX && kept[place].exists())};
-  }
-
-  DEVICE static Neighbor& batch(u32 number, u32 lane) {
-    __shared__ Neighbor all[WALK_THREADS / WARP_SIZE][BATCH][WARP_SIZE + 1];
-    return all[threadIdx.x / WARP_SIZE][number][lane];
-  }
-};
 
 // The leaves that the packet reads: first those around its queries' homes, and then the tree's.
 class Leaves {
@@ -158,14 +82,7 @@ DEVICE u32 promising(const Launch& launch, const Query& query, const Record* lea
   return query.is_active ? bits : 0;
 }
 
-constexpr u32 ROW_WORDS = PLACES * (REAL_BITS / 32 + 1);
-
-extern "C" __global__ void __launch_bounds__(WALK_THREADS, ROW_WORDS <= 8    ? 8
-                                                           : ROW_WORDS <= 16 ? 6
-                                                           : ROW_WORDS <= 32 ? 5
-                                                           : ROW_WORDS <= 64 ? 3
-                                                                             : 2)
-    descend_together(Launch launch) {
+OWN_ROW_KERNEL descend_together(Launch launch) {
   const DeviceRecords& records = launch.walk.records;
   const KeptRows& rows = launch.sink.rows;
   if (is_shut(rows.gate)) return;
@@ -173,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(WALK_THREADS, ROW_WORDS <= 8    ? 8
   Query& query = task.query;
   skip_unless_open(rows, query);
   if (!__any_sync(FULL_WARP, query.exists)) return;
-  OwnRow row(launch, query);
+  OwnRow<BATCH> row(launch, query);
   query.is_active &= row.length > 0;
 
   __shared__ Record staged[WALK_THREADS];
@@ -191,14 +108,14 @@ extern "C" __global__ void __launch_bounds__(WALK_THREADS, ROW_WORDS <= 8    ? 8
     }
     // One call of `merge`, which is most of the code.
     do {
-      for (; bits && row.held < BATCH; bits &= bits - 1) {
+      for (; bits && !row.holds_more_than(BATCH - 1); bits &= bits - 1) {
         const u32 i = __ffs(bits) - 1;
         const Record record = leaf[i];
         if (is_neighbor(launch, query, first + i, record, true)) {
           row.take(Neighbor::of(row.views, query, record));
         }
       }
-      const bool is_due = number == NO_LEAF ? row.held > 0 : row.held == BATCH;
+      const bool is_due = row.holds_more_than(number == NO_LEAF ? 0 : BATCH - 1);
       if (PLACES > 1 && __any_sync(FULL_WARP, is_due)) row.merge();
     } while (__any_sync(FULL_WARP, bits));
   }

@@ -10,19 +10,14 @@ constexpr u32 TOO_MANY = 1u << 31;
 struct Counter {
   const Launch& launch;
   const Query& query;
-  u32 found = 0, masks = 0, unreported = 0;
-
-  DEVICE void save(u32 hits) {
-    if (query.exists && masks < launch.sink.masks.per_task) {
-      *saved_mask(launch.walk, launch.sink.masks, masks++) = hits;
-    }
-  }
+  BitWriter saved = {launch.walk, launch.sink.masks, query.exists};
+  u32 found = 0, unreported = 0;
 
   DEVICE void short_run(u32 begin, u32 length) {
     const u32 hits = test_slots(launch, query, begin, length);
     found += __popc(hits);
     if (HAS_VIEWS) unreported += __popc(hits);
-    save(hits);
+    saved.write(hits, length);
   }
 
   DEVICE bool long_run(u32 owner, const Query& owners, Run run) {
@@ -49,6 +44,7 @@ struct Counter {
 };
 
 WALK_KERNEL(8) count_neighbors(Launch launch) {
+  await_previous_kernel();
   const Count& count = launch.sink;
   if (const u64 fault = fault_of(launch)) {
     if (thread_id() == 0) count.status->fault = fault;
@@ -59,16 +55,22 @@ WALK_KERNEL(8) count_neighbors(Launch launch) {
   if (is_left) task.query.is_active = false, count.status->was_crowded = 1;
   Counter counter = {launch, task.query};
   visit(launch, task, counter);
-  // The fill loads one mask ahead, and so one past the last.
-  counter.save(0);
+  counter.saved.finish();
 
   const u32 number = task_number(launch.walk), index = task.query.index, found = counter.found;
-  if (!SPLIT) {
-    if (task.query.exists) count.of_queries[index] = is_left ? OPEN_ROW : found;
-    return;
+  const u64 of_warp = warp_inclusive_sum((u64)found);
+  if (lane_id() == WARP_SIZE - 1) atomicAdd(&count.status->pairs, of_warp);
+  if (SPLIT && number < launch.walk.task_count) {
+    if (count.of_tasks) count.of_tasks[number] = found;
+    if (count.owners) count.owners[number] = index;
   }
-  if (number < launch.walk.task_count && count.of_tasks) count.of_tasks[number] = found;
-  if (number < launch.walk.task_count && count.owners) count.owners[number] = index;
-  const u32 before = count.of_queries && found > 0 ? atomicAdd(count.of_queries + index, found) : 0;
-  if ((u64)before + found >= TOO_MANY) count.status->fault = ROW_TOO_LONG;
+  u64 length = found;
+  if (!count.adds) {
+    if (!SPLIT && task.query.exists) count.of_queries[index] = is_left ? OPEN_ROW : found;
+  } else if (found > 0) {
+    const u32 before = atomicAdd(count.of_queries + index, found);
+    if (SPLIT) length += before;
+  }
+  if (SPLIT && length >= TOO_MANY) count.status->fault = ROW_TOO_LONG;
+  if (count.of_queries && length > LONGEST_SHORT_ROW) atomicMax(&count.status->longest, length);
 }

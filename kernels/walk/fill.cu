@@ -1,16 +1,18 @@
-// Fills the rows that a count measured. The setting OPTION is 1 to write distances too.
+// Fills the rows that a count measured.
 
 #include "walk/lists.cuh"
 #include "walk/masks.cuh"
 #include "walk/visit.cuh"
 
-constexpr bool WITH_DISTANCES = OPTION;
+constexpr bool WITH_DISTANCES = OPTION & FILL_DISTANCES, WRITES_SLOTS = OPTION & FILL_SLOTS;
+using Stored = Pick<HAS_VIEWS || bool(OPTION & FILL_INT64), u64, u32>::Type;
+constexpr bool LARGE_POOL = HAS_MUCH_SHARED_MEMORY && bool(OPTION & FILL_LARGE_POOL);
 
 // Gathers hits in shared memory, so that the warp can write rows side by side. If all its rows fit
 // there they are *pooled*, end to end, and written once with no idle lane. Otherwise each lane
 // holds up to 32 hits at a time.
 class Filler {
-  static constexpr u32 WORDS_PER_LANE = 45, POOL = WORDS_PER_LANE * WARP_SIZE;
+  static constexpr u32 WORDS_PER_LANE = LARGE_POOL ? 77 : 45, POOL = WORDS_PER_LANE * WARP_SIZE;
   // A pooled slot has its lane above it.
   static constexpr u32 SLOT_BITS = 27;
 
@@ -20,7 +22,11 @@ class Filler {
   u32 room = 0;
 
   DEVICE Filler(const Launch& launch, const Task& task)
-      : launch(launch), walk(launch.walk), pass(launch.sink), query(task.query) {
+      : launch(launch),
+        walk(launch.walk),
+        pass(launch.sink),
+        query(task.query),
+        saved(walk, pass.masks, query.exists) {
     u64 end = 0;
     if (query.exists) {
       const DeviceLists& lists = pass.lists;
@@ -39,38 +45,33 @@ class Filler {
           pass.tile_rows[tile] = moves ? query.index : task_number(walk);
         }
       }
-      if (pass.masks.per_task > 0) upcoming = *saved_mask(walk, pass.masks, 0);
     }
     const bool may_pool = end <= pass.lists.length && task.end_view - task.first_view <= 1;
     const u32 wanted = may_pool ? min(room, POOL + 1) : POOL + 1;
     const u32 pool_end = warp_inclusive_sum(wanted);
-    pool_start = pool_end - wanted;
+    own_start = pool_end - wanted;
     pool_length = of_lane(pool_end, WARP_SIZE - 1);
     is_pooled = pool_length <= POOL && walk.records.count < 1u << SLOT_BITS;
+    if (!is_pooled) own_start = lane_id() * WORDS_PER_LANE;
   }
 
   DEVICE void short_run(u32 begin, u32 length) {
-    u32 hits = upcoming;
-    if (masks >= pass.masks.per_task) hits = test_slots(launch, query, begin, length);
-    if (++masks < pass.masks.per_task && query.exists) {
-      upcoming = *saved_mask(walk, pass.masks, masks);
-    }
-    hits &= lowest_bits(length);
-    if (is_pooled) {
-      u32* const list = stage.pool() + pool_start + stage.held;
-      stage.held += __popc(hits);
-      if (stage.held <= room) list_hits(list, lane_id() << SLOT_BITS | begin, hits);
-      return;
-    }
-    if (!stage.has_room(hits)) flush();
-    stage.add(begin, hits);
+    const bool is_saved = saved.has(length);
+    u32 hits = saved.read(length) & lowest_bits(length);
+    if (!is_saved) hits = test_slots(launch, query, begin, length);
+    if (hits && !WRITES_SLOTS) prefetch_slots(walk.records, begin, length);
+    if (!is_pooled && !stage.has_room(hits)) flush();
+    const u32 place = own_start + stage.held;
+    stage.held += __popc(hits);
+    if (is_pooled && stage.held > room) return;
+    list_hits(stage.pool() + place, is_pooled ? lane_id() << SLOT_BITS | begin : begin, hits);
   }
 
   DEVICE bool long_run(u32 owner, const Query& owners, Run run) {
     if (of_lane(room, owner) == 0) return true;
     // What the owner holds comes first in its row.
     if (!is_pooled && of_lane(stage.held, owner) > 0) flush();
-    const u64 start = of_lane(is_pooled ? pool_start : cursor, owner);
+    const u64 start = of_lane(is_pooled ? own_start : cursor, owner);
     const u32 left = of_lane(room, owner);
     u32 taken = of_lane(stage.held, owner);
     test_together<4>(launch, owners, run, [&](bool hit, u32 slot, const Record& record) {
@@ -78,7 +79,7 @@ class Filler {
       taken += __popc(hits);
       if (!hit || rank >= left) return;
       if (is_pooled) stage.pool()[start + rank] = owner << SLOT_BITS | slot;
-      else write(start + rank, slot, record, owners.point, owners.view);
+      else write(start + rank, WRITES_SLOTS ? fetch(slot) : record, owners.point, owners.view);
     });
     if (lane_id() == owner) {
       if (is_pooled) stage.held = taken;
@@ -100,23 +101,27 @@ class Filler {
 
  private:
   DEVICE void write_pool() const {
-    constexpr u32 STEP = 4, SLOT = (1u << SLOT_BITS) - 1;
+    constexpr u32 STEP = WITH_DISTANCES ? 4 : 8, SLOT = (1u << SLOT_BITS) - 1;
     __syncwarp();
     for (u32 first = 0; first < pool_length; first += STEP * WARP_SIZE) {
+      // Lanes past the end repeat the last entry, which costs less than a branch.
+      const auto number = [&](u32 i) {
+        return min(first + i * WARP_SIZE + lane_id(), pool_length - 1);
+      };
       u32 entries[STEP];
       Record records[STEP];
 #pragma unroll
       for (u32 i = 0; i < STEP; ++i) {
-        entries[i] = stage.pool()[min(first + i * WARP_SIZE + lane_id(), pool_length - 1)];
+        entries[i] = stage.pool()[number(i)];
         records[i] = fetch(entries[i] & SLOT);
       }
 #pragma unroll
       for (u32 i = 0; i < STEP; ++i) {
-        const u32 entry = first + i * WARP_SIZE + lane_id(), owner = entries[i] >> SLOT_BITS;
-        const u64 position = of_lane(cursor - pool_start, owner) + entry;
+        const u32 owner = entries[i] >> SLOT_BITS;
+        const u64 position = of_lane(cursor - own_start, owner) + number(i);
         const Point centre = WITH_DISTANCES ? of_lane(query.point, owner) : Point{};
         const u32 view = HAS_VIEWS ? of_lane(query.view, owner) : 0;
-        if (entry < pool_length) write(position, entries[i] & SLOT, records[i], centre, view);
+        write(position, records[i], centre, view);
       }
     }
   }
@@ -124,29 +129,29 @@ class Filler {
   // As much of a record as `write` needs.
   DEVICE Record fetch(u32 slot) const {
     if (WITH_DISTANCES) return load_record(walk.records, slot);
-    return {{}, (RealBits)load_index(walk.records, slot)};
+    return {{}, RealBits(WRITES_SLOTS ? slot : load_index(walk.records, slot))};
   }
 
   // The warp writes each query's hits side by side, a few queries at once to overlap their loads.
   DEVICE void flush() {
+    constexpr u32 STEP = WITH_DISTANCES ? 4 : 8;
     const u32 length = min(stage.held, room);
     __syncwarp();
-    for (u32 first = 0; first < walk.tasks_per_warp; first += MIN_TASKS_PER_WARP) {
-      bool writes[MIN_TASKS_PER_WARP];
-      u32 slots[MIN_TASKS_PER_WARP];
-      Record records[MIN_TASKS_PER_WARP];
+#pragma unroll 1
+    for (u32 first = 0; first < walk.tasks_per_warp; first += STEP) {
+      bool writes[STEP];
+      Record records[STEP];
 #pragma unroll
-      for (u32 i = 0; i < MIN_TASKS_PER_WARP; ++i) {
+      for (u32 i = 0; i < STEP; ++i) {
         writes[i] = lane_id() < of_lane(length, first + i);
-        slots[i] = stage.slot(first + i);
-        if (writes[i]) records[i] = fetch(slots[i]);
+        records[i] = fetch(writes[i] ? stage.slot(first + i) : 0);
       }
 #pragma unroll
-      for (u32 i = 0; i < MIN_TASKS_PER_WARP; ++i) {
+      for (u32 i = 0; i < STEP; ++i) {
         const u64 position = of_lane(cursor, first + i) + lane_id();
         const Point centre = WITH_DISTANCES ? of_lane(query.point, first + i) : Point{};
         const u32 view = HAS_VIEWS ? of_lane(query.view, first + i) : 0;
-        if (writes[i]) write(position, slots[i], records[i], centre, view);
+        if (writes[i]) write(position, records[i], centre, view);
       }
     }
     __syncwarp();
@@ -159,9 +164,8 @@ class Filler {
     room -= length;
   }
 
-  DEVICE void write(u64 position, u32 slot, const Record& record, Point centre, u32 view) const {
-    store_entry(pass.lists, position, !WITH_DISTANCES && pass.writes_slots ? slot : record.index,
-                view);
+  DEVICE void write(u64 position, const Record& record, Point centre, u32 view) const {
+    ((Stored*)pass.lists.index)[position] = (u64)view << 32 | (u32)record.index;
     if (WITH_DISTANCES) {
       ((Real*)pass.lists.distances)[position] =
           reported(pass.lists.report, measure(record.point, centre));
@@ -173,12 +177,14 @@ class Filler {
   const Fill& pass;
   const Query& query;
   Stage<WORDS_PER_LANE> stage;
-  u32 masks = 0, upcoming = 0;
-  u32 pool_start, pool_length;
+  BitReader saved;
+  // Where this lane's hits begin in the warp's words.
+  u32 own_start;
+  u32 pool_length;
   bool is_pooled;
 };
 
-WALK_KERNEL(6) fill_rows(Launch launch) {
+WALK_KERNEL(LARGE_POOL ? 5 : 6) fill_rows(Launch launch) {
   await_previous_kernel();
   if (HAS_VIEWS && is_refused(launch.sink.lists.outcome)) return;
   Task task(launch);

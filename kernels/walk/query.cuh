@@ -102,7 +102,21 @@ DEVICE Real measure(Point point, Point query) {
   return measure(point.x - query.x, point.y - query.y, point.z - query.z);
 }
 
+DEVICE f64 root_of(f64 value) { return sqrt(value); }
+
+// The steps of `sqrt`, and so rounded as exactly, but with no branch for zero and infinity. Most
+// rows hold one of those, which would hold up the whole warp.
+DEVICE f32 root_of(f32 value) {
+  const bool is_tiny = value < 0x1p-100f;
+  const f32 scaled = is_tiny ? value * 0x1p64f : value;
+  f32 inverse;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(scaled));
+  const f32 rough = scaled * inverse;
+  const f32 root = fmaf(fmaf(-rough, rough, scaled), inverse * 0.5f, rough);
+  return isnan(root) ? value : is_tiny ? root * 0x1p-32f : root;
+}
+
 DEVICE Real reported(u32 report, Real value) {
-  if (report == REPORT_ROOT) return sqrt(value);
+  if (report == REPORT_ROOT) return root_of(value);
   return report == REPORT_SQUARE ? value * value : value;
 }

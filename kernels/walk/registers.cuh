@@ -12,7 +12,19 @@ DEVICE Neighbor either(bool first, Neighbor a, Neighbor b) {
 DEVICE void put_in_order(const Views& views, Neighbor& low, Neighbor& high) {
   const Neighbor a = low, b = high;
   const bool swaps = precedes(views, b, a);
-  low = either(swaps, b, a), high = either(swaps, a, b);
+  low = either(swaps, b, a);
+#if REAL_BITS == 32
+  if constexpr (!HAS_VIEWS) {
+    // Selections queue for the unit that compares. These two copies, by exact arithmetic with a 1
+    // that the compiler cannot see, take other units.
+    asm("{.reg .pred p; setp.ne.u32 p, %4, 0;"
+        "@p add.f32 %0, %2, 0f80000000; @p mul.lo.u32 %1, %3, %5;}"
+        : "+f"(high.measure), "+r"((u32&)high.entry)
+        : "f"(a.measure), "r"((u32)a.entry), "r"((u32)swaps), "r"(blockDim.y));
+    return;
+  }
+#endif
+  high = either(swaps, a, b);
 }
 
 // Sorts a lane's neighbours, which rise and then fall.

@@ -40,10 +40,6 @@ DEVICE void scan_lengths(const Scan& scan, LengthOf length_of) {
   }
 #pragma unroll
   for (u32 i = 0; i < ITEMS; ++i) ends[i] = first + i * WARP_SIZE < scan.count ? ends[i] : 0;
-  u32 longest = 0;
-#pragma unroll
-  for (u32 i = 0; i < ITEMS; ++i) longest = max(longest, (u32)ends[i]);
-  if (scan.longest && longest > LONGEST_SHORT_ROW) atomicMax(scan.longest, (u64)longest);
 #pragma unroll
   for (u32 i = 0; i < ITEMS; ++i) {
     ends[i] = of_warp + warp_inclusive_sum(ends[i]);

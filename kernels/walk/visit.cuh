@@ -30,12 +30,13 @@ constexpr u32 LONG_RUN = 128;
   __launch_bounds__(WALK_THREADS, REAL_BITS == 32 ? blocks : float64_blocks)
 #define WALK_KERNEL(blocks) WALK_KERNEL_OF(blocks, (HAS_VIEWS ? 5 : 4))
 
-// Leaves `own_slot` and `confirm` to the caller.
+// Leaves `own_slot` and `confirm` to the caller, who may want no measure above `most`.
 DEVICE bool is_candidate(const DeviceWalk& walk, const Query& query, u64 slot,
-                         const Record& record) {
+                         const Record& record, Real most = infinity()) {
   const Point point = record.point, centre = query.point;
   const auto own_radius = [&] { return ((const Real*)walk.point_radii)[record.index]; };
-  bool hit = measure(point, centre) <= limit_of(walk, query, own_radius);
+  const Real limit = limit_of(walk, query, own_radius);
+  bool hit = measure(point, centre) <= (most < limit ? most : limit);
   if (BATCHED) hit &= __ldg(walk.records.items + slot) == query.item;
   if (EXCLUDE == EXCLUDE_COINCIDENT)
     hit &= point.x != centre.x | point.y != centre.y | point.z != centre.z;
@@ -48,12 +49,18 @@ DEVICE bool is_doubtful(const DeviceWalk& walk, const Query& query, const Record
   return CONFIRMS && measure(record.point, query.point) > (Real)walk.certain;
 }
 
+// Of a candidate.
+DEVICE bool is_confirmed(const Launch& launch, const Query& query, const Record& record) {
+  const DeviceWalk& walk = launch.walk;
+  return !is_doubtful(walk, query, record) || confirm(walk, launch.space, query, record);
+}
+
 // All of the test, for a slot that may be past the end of its run.
 DEVICE bool is_neighbor(const Launch& launch, const Query& query, u32 slot, const Record& record,
                         bool is_in_run) {
   const DeviceWalk& walk = launch.walk;
   const bool hit = is_candidate(walk, query, slot, record) & is_in_run & slot != query.own_slot;
-  return hit && (!is_doubtful(walk, query, record) || confirm(walk, launch.space, query, record));
+  return hit && is_confirmed(launch, query, record);
 }
 
 // A funnel shift gives zero for counts of 32 and more.
@@ -199,9 +206,16 @@ DEVICE void visit_hits(const Launch& launch, Task& task, Take take) {
   visit(launch, task, sink);
 }
 
-// Writes `begin` plus the position of each bit.
+// Writes `begin` plus the position of each bit. Trying every bit costs less than finding each.
 DEVICE void list_hits(u32* list, u32 begin, u32 hits) {
-  for (; hits; hits &= hits - 1) *list++ = begin - 1 + __ffs(hits);
+#pragma unroll
+  for (u32 step = 0; step < 32; step += 8) {
+    if (!(hits >> step)) break;
+#pragma unroll
+    for (u32 i = step; i < step + 8; ++i) {
+      if (hits & 1u << i) *list++ = begin + i;
+    }
+  }
 }
 
 // The slots of each lane's latest hits, held until the warp handles them a query at a time.

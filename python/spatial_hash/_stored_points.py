@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
+from ._derivatives import is_tracked
 from .containers.atomic import atomic, uninterrupted
 from .containers.checkpoints import guard_checkpoints
 from .containers.pickling import keep_for_spawned_process
@@ -103,6 +104,21 @@ class StoredPoints(torch.nn.Module):
             self._storage[name] = storage
         strides = [1] if values.dim() == 1 else [values.shape[1], 1]
         return storage.as_strided(values.shape, strides)
+
+    @torch.jit.unused
+    def _has_stored_alike(self, points: Tensor) -> bool:
+        """Whether a build of ``points`` with no batch would use the very tensors of the last."""
+        if torch.compiler.is_compiling() or type(points) is not Tensor or is_tracked(points):
+            return False
+        held, storage = self._points, self._storage.get("table")
+        if storage is None or self._batch is not None or self._tracked is not None:
+            return False
+        is_alike = held.shape == points.shape and _can_hold(held, points) and not held.is_meta
+        return (
+            is_alike
+            and _can_hold(storage, self._table)
+            and storage.data_ptr() == self._table.data_ptr()
+        )
 
     def _built_points(self) -> Tensor:
         if not self._is_built:

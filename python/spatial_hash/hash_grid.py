@@ -62,6 +62,9 @@ class HashGrid(StoredPoints):
                 or above 2 cell widths sorts the points again for each search.
             batch: an integer for each point, in any order. Neighbours share it.
         """
+        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript cannot compile the rest.
+            if batch is None and self._rebuilt_in_place(points, cell_width):
+                return
         cells = torch.ops.spatial_hash._hash_grid_build(points, cell_width, batch)
         arrays = snapshot(points, batch, cells)
         if len(self._dims) > 0:
@@ -72,6 +75,16 @@ class HashGrid(StoredPoints):
             arrays["starts"], arrays["ends"] = starts, ends
         tracked = points.clone() if is_tracked(points) else None
         self._replace(arrays, tracked, float(cell_width))
+
+    @torch.jit.unused
+    def _rebuilt_in_place(self, points: Tensor, cell_width: float) -> bool:
+        """For points that have only moved, one operator changes all that must change."""
+        if self._dims or not self._has_stored_alike(points):
+            return False
+        if not isinstance(cell_width, float) or cell_width != self._cell_width:
+            return False
+        torch.ops.spatial_hash._hash_grid_rebuild(points, cell_width, self._table, self._points)
+        return True
 
     @uninterrupted
     def _replace(self, arrays: dict[str, Tensor], tracked: Tensor | None, width: float) -> None:

@@ -52,7 +52,7 @@ kernel_struct! {
 }
 
 kernel_struct! {
-    struct FindStarts {
+    pub struct FindStarts: constants {
         sorted_keys: DevicePtr<u32>,
         starts: DevicePtr<u32>,
         count: u32,
@@ -120,7 +120,7 @@ impl Sort {
 
     pub fn clear(&self) -> Result<()> {
         let (start, count) = self.counters();
-        self.kernels.stream.zero(start, count)
+        self.kernels.stream.clear(start.offset(0), count / 2)
     }
 
     pub fn keys(&self) -> SortKeys {
@@ -185,11 +185,17 @@ impl Sort {
 
     /// After `run`: writes where each bucket starts in `ids`, and then the number of items.
     pub fn write_starts(&self, starts: DevicePtr<u32>) -> Result<()> {
+        let (arguments, grid) = self.starts(starts);
+        self.kernels.launch_early(find_starts, grid, arguments)
+    }
+
+    /// For a caller's kernel that does so itself, through `kernels/bucket_sort/starts.cuh`.
+    pub fn starts(&self, starts: DevicePtr<u32>) -> (FindStarts, Grid) {
         let start_count = self.buckets as u32 + 1;
         let blocks = start_count.div_ceil(STARTS_PER_BLOCK) as usize;
         let (sorted_keys, count) = (self.sorted_keys(), self.count as u32);
         let arguments = FindStarts { sorted_keys, starts, count, start_count };
-        self.kernels.launch_early(find_starts, Grid { blocks, threads: STARTS_THREADS }, arguments)
+        (arguments, Grid { blocks, threads: STARTS_THREADS })
     }
 
     fn word(&self, index: usize) -> DevicePtr<u32> {

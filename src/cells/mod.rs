@@ -12,17 +12,23 @@ use tch::{Device, Kind, Tensor};
 
 use self::layout::{Layout, MAX_REACH, Scale, bucket_count};
 use self::runs::HostCells;
-use crate::bucket_sort::{self, cuda::Sort, cuda::SortKeys};
-use crate::cuda::{DevicePtr, Program, Stream, kernel_struct, kernels};
+use crate::bucket_sort::{self, cuda::FindStarts, cuda::Sort, cuda::SortKeys};
+use crate::cuda::{DevicePtr, Gate, Grid, Program, Stream};
+use crate::cuda::{kernel_struct, kernels, shared_constants};
 use crate::points::{Cloud, DeviceCloud, Real, with_real};
 use crate::torch::{TensorExt, empty};
-use crate::walk::records::{self, Records};
+use crate::walk::records::{self, GROUP, Gather, Records};
 use crate::walk::{Ball, Source, cpu, cuda};
 
 const LAYOUT_WORDS: usize = size_of::<Layout>() / 4;
 
 /// Cells that are this many times wider than a search's reach cost more than sorting again.
 const MAX_EXCESS_WIDTH: f64 = 2.5;
+
+shared_constants! {
+    /// A block that writes the starts of some buckets, and enough others for their mean records.
+    const MINGLED_BLOCKS: usize = 4;
+}
 
 pub struct Cells<'a> {
     points: &'a Cloud,
@@ -46,10 +52,10 @@ impl<'a> Cells<'a> {
         let mut ids = empty(&[points.count], Kind::Int, points.device)?;
         if points.device == Device::Cpu {
             with_real!(points, sort_on_cpu(&mut cells, places, &mut ids))?;
+            records::gather(points, &ids, &mut cells.words)?;
         } else {
-            cells.sort_on_gpu(places, &ids)?;
+            cells.build_on_gpu(places, &ids, None)?;
         }
-        records::gather(points, &ids, &mut cells.words)?;
         Ok(cells)
     }
 
@@ -63,6 +69,19 @@ impl<'a> Cells<'a> {
             words,
             is_untrusted: true,
         })
+    }
+
+    /// Sorts the points into the tensor that these cells were taken from, and copies them, as they
+    /// were `given`, to one that is like them. If it fails, it has changed neither.
+    pub fn rebuild(&self, cell_width: f64, given: &Tensor, copy: &Tensor) -> Result<()> {
+        let points = self.points;
+        if points.device != Device::Cpu && copy.f_kind()? == points.kind && !copy.overlaps(given) {
+            let ids = empty(&[points.count], Kind::Int, points.device)?;
+            return self.build_on_gpu(points, &ids, Some(copy));
+        }
+        let built = Self::build(points, cell_width)?;
+        copy.shallow_clone().f_copy_(given)?;
+        Ok(self.words.shallow_clone().f_copy_(&built.words)?)
     }
 
     pub fn into_tensor(self) -> Tensor {
@@ -81,16 +100,28 @@ impl<'a> Cells<'a> {
         ((reach * self.scale.cells_per_unit).max(0.0) * 1.00001) as f32
     }
 
-    fn sort_on_gpu(&self, points: &Cloud, ids: &Tensor) -> Result<()> {
+    /// `copy` gets the places.
+    fn build_on_gpu(&self, points: &Cloud, ids: &Tensor, copy: Option<&Tensor>) -> Result<()> {
         let kernels =
             Stream::current(points.device)?.load(&BUILD_PROGRAM, &[points.real_bits()])?;
         let sort = Sort::new(points.device, points.count, bucket_count(points.count) + 1)?;
         let cells = self.device_cells(0.0);
         sort.clear()?;
-        let keys = CellKeys { sort: sort.keys(), points: points.on_gpu(), cells };
-        kernels.launch(cell_keys, sort.keys_grid(), keys)?;
+        let keys = CellKeys {
+            sort: sort.keys(),
+            points: points.on_gpu(),
+            cells,
+            copy: DevicePtr::of_optional(copy),
+        };
+        kernels.launch_early(cell_keys, sort.keys_grid(), keys)?;
         sort.run(DevicePtr::of(ids))?;
-        sort.write_starts(cells.starts)
+        let (starts, grid) = sort.starts(cells.starts);
+        let blocks = MINGLED_BLOCKS * grid.blocks;
+        debug_assert!(
+            (blocks - grid.blocks) * grid.threads as usize >= points.count + GROUP as usize
+        );
+        let records = self.records().gathering(Some(ids), Gate::OPEN);
+        kernels.launch_early(write_cells, Grid { blocks, ..grid }, WriteCells { starts, records })
     }
 
     fn device_cells(&self, reach: f64) -> DeviceCells {
@@ -183,11 +214,21 @@ kernel_struct! {
         sort: SortKeys,
         points: DeviceCloud,
         cells: DeviceCells,
+        /// If not null, it gets the coordinates.
+        copy: DevicePtr<u8>,
+    }
+}
+
+kernel_struct! {
+    struct WriteCells: constants {
+        starts: FindStarts,
+        records: Gather,
     }
 }
 
 kernels! {
     cell_keys(CellKeys);
+    write_cells(WriteCells);
 }
 
 pub static BUILD_PROGRAM: Program = Program {

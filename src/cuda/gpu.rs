@@ -23,7 +23,7 @@ unsafe impl<T> Send for Handle<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Handle<T> {}
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -163,8 +163,9 @@ impl Module {
     }
 }
 
-/// A kernel's first use may fall inside a graph capture, whose default mode forbids loading code.
-fn despite_capture(load: impl FnOnce() -> sys::CUresult) -> Result<()> {
+/// A kernel's first use may fall inside a graph capture, whose default mode forbids loading code
+/// and pinning memory.
+pub(super) fn despite_capture(load: impl FnOnce() -> sys::CUresult) -> Result<()> {
     let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
     // SAFETY: the pointer is to a local.
     let mut exchange_mode =

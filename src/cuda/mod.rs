@@ -8,6 +8,7 @@ mod disk_cache;
 mod files;
 mod gate;
 mod gpu;
+mod mailbox;
 mod nvrtc;
 mod program;
 mod stream;
@@ -15,6 +16,7 @@ mod stream;
 pub use declare::{CudaType, Declarations, DevicePtr, Kernel};
 pub(crate) use declare::{kernel_struct, kernels, shared_constants};
 pub use gate::Gate;
+pub use mailbox::{Mailbox, Post};
 #[cfg(feature = "python")]
 pub use nvrtc::version as nvrtc_version;
 pub use program::{Generated, Program};

@@ -51,6 +51,12 @@ impl Stream {
         Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 
+    /// Until all that is queued has run.
+    pub(super) fn wait(self) -> Result<()> {
+        // SAFETY: as above.
+        Ok(unsafe { result::stream::synchronize(self.handle) }?)
+    }
+
     /// One variant of a program, compiled and loaded if this is its first use.
     pub fn load(self, program: &Program, variant: &[u32]) -> Result<Kernels> {
         self.load_with(program, variant, None)

@@ -111,8 +111,8 @@ pub(super) fn list(
     positions: &Cloud,
     plan: Plan,
 ) -> Result<(Pairs, Tensor)> {
-    let mut counted = walk.count_on_gpu(plan.counting, None)?;
-    let status = plan.max_pairs.is_none().then(|| walk.read_status(&counted)).transpose()?;
+    let mut counted = walk.count_on_gpu(plan.counting, None, plan.max_pairs.is_none())?;
+    let status = plan.max_pairs.is_none().then(|| walk.read_status(&mut counted)).transpose()?;
     let length =
         status.map(|status| status.pairs as usize * plan.copies).or(plan.max_pairs).unwrap_or(0);
     let (found, longest) =

@@ -12,6 +12,7 @@ use crate::cells::Cells;
 use crate::cuda::Program;
 use crate::points::Cloud;
 use crate::tree::{Tree, descend};
+use crate::walk::cuda::{KeepOwn, program};
 use crate::walk::{Ball, Exclude, Keeping, MIN_SORTED_QUERIES, Order, Radii, Source, Space, Walk};
 
 /// Building a tree costs as much as testing this many candidates for each point.
@@ -41,7 +42,8 @@ pub struct Search<'a, P> {
 }
 
 pub fn programs<P: Space>() -> impl Iterator<Item = Program> {
-    descend::programs::<P>().into_iter().chain([in_order::scan_program::<P>()])
+    let others = [in_order::scan_program::<P>(), program::<Cells, P, KeepOwn>()];
+    descend::programs::<P>().into_iter().chain(others)
 }
 
 impl<P: Space> Search<'_, P> {
@@ -83,12 +85,15 @@ impl<P: Space> Search<'_, P> {
     fn keep_in(&self, cells: Cells, keeping: &mut Keeping) -> Result<()> {
         let many =
             if keeping.may_be_done() { MIN_SORTED_UNSEEN_QUERIES } else { MIN_SORTED_QUERIES };
+        let walk =
+            Walk::sorting_from(many, (&cells, self.space), self.queries, self.ball, self.exclude)?;
         let of_query = match keeping.order {
+            // A lane that keeps its own row takes a candidate at less cost.
+            Order::Distance if walk.own_places_in_runs(keeping.k).is_some() => 32 * keeping.k + 256,
             Order::Distance => (8 * keeping.k + 192).min(2048),
             Order::Index => cost_of_lowest(keeping.k).min(4096),
         };
-        Walk::sorting_from(many, (&cells, self.space), self.queries, self.ball, self.exclude)?
-            .keep(keeping, self.budget(of_query, cells.is_untrusted()))
+        walk.keep(keeping, self.budget(of_query, cells.is_untrusted()))
     }
 
     /// The last turn.

@@ -18,7 +18,7 @@ use crate::compat::warp_grid;
 use crate::cuda::Gate;
 use crate::periodic::{self, Periodic};
 use crate::points::{Cloud, ensure_length};
-use crate::torch::{Call, Operator};
+use crate::torch::{Call, Operator, TensorExt, ensure_on};
 use crate::tree::{Tree, descend::descend};
 use crate::walk::{Keeping, Listing, Metric, Nearest, Order};
 
@@ -94,6 +94,13 @@ pub const OPERATORS: &[Operator] = &[
             Ok(vec![Cells::build(&points, cell_width)?.into_tensor()])
         },
     },
+    // In place of a build of as many points, whose copies into the grid would take longer than it.
+    Operator {
+        schema: "_hash_grid_rebuild(Tensor points, float cell_width, Tensor(a!) cells, \
+                 Tensor(b!) copy) -> ()",
+        waits: false,
+        run: rebuild_grid,
+    },
     Operator {
         schema: "_hash_grid_buckets(Tensor points, float cell_width, Tensor? batch, int[] dims) \
                  -> (Tensor point_ids, Tensor point_cells, Tensor cell_starts, Tensor cell_ends)",
@@ -116,6 +123,28 @@ fn grid_arguments(call: &Call) -> Result<(Cloud, f64)> {
     let cell_width = call.get("cell_width")?;
     ensure_length("cell_width", cell_width)?;
     Ok((outline(call)?.converted()?, cell_width))
+}
+
+fn rebuild_grid(call: &Call) -> Result<Vec<Tensor>> {
+    let (given, cells, copy): (&Tensor, &Tensor, &Tensor) =
+        (call.get("points")?, call.get("cells")?, call.get("copy")?);
+    let (points, cell_width) = (Cloud::new("points", given)?, call.get("cell_width")?);
+    ensure_length("cell_width", cell_width)?;
+    ensure_on(points.device, "points", "copy", copy)?;
+    ensure!(
+        copy.shape() == given.shape() && copy.has_dtype_of(given),
+        "copy must have the shape and dtype of points"
+    );
+    ensure!(
+        cells.is_packed(16) && copy.is_packed(copy.element_bytes()),
+        "cells and copy must be contiguous and aligned"
+    );
+    ensure!(
+        !cells.overlaps(copy) && !cells.overlaps(given),
+        "cells must share no memory with points or copy"
+    );
+    Cells::from_tensor(&points, cell_width, cells)?.rebuild(cell_width, given, copy)?;
+    Ok(vec![])
 }
 
 /// The argument `index_dtype`, which arrives as torch's code for it.

@@ -226,6 +226,16 @@ pub fn fill(tensor: &mut Tensor, value: &Value) -> Result<()> {
     Err(TchError::Torch(unsafe { error.borrow() }.into()).into())
 }
 
+/// For a wait that torch does not see: warns or fails as `torch.cuda.set_sync_debug_mode` asks.
+pub fn announce_wait() -> Result<()> {
+    let mut error = Text::new("");
+    if spatial_hash_announce_wait(&mut error) {
+        return Ok(());
+    }
+    // SAFETY: as in `empty`.
+    Err(TchError::Torch(unsafe { error.borrow() }.into()).into())
+}
+
 unsafe extern "C" {
     fn spatial_hash_reply_tensor(reply: *mut c_void, tensor: *const C_tensor);
     fn spatial_hash_reply_failure(reply: *mut c_void, failure: Failure, message: Text);
@@ -245,6 +255,7 @@ unsafe extern "C" {
         error: &mut Text,
     ) -> bool;
     safe fn spatial_hash_current_stream(device: i32, stream: &mut *mut c_void) -> bool;
+    safe fn spatial_hash_announce_wait(error: &mut Text) -> bool;
     safe fn spatial_hash_is_deterministic() -> bool;
 }
 

@@ -6,7 +6,8 @@ mod tensor;
 
 pub(crate) use abi::export_operators;
 pub use abi::{
-    IndexError, OperatorInfo, Request, current_stream, empty, empty_as, fill, is_deterministic,
+    IndexError, OperatorInfo, Request, announce_wait, current_stream, empty, empty_as, fill,
+    is_deterministic,
 };
 pub use call::{Call, Operator, Value};
 pub use tensor::{TensorExt, ensure_on, number};

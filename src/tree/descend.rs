@@ -11,7 +11,7 @@ use crate::cuda::{Program, kernel_struct};
 use crate::points::with_real;
 use crate::walk::cpu::{Coordinate, HostWalk};
 use crate::walk::cuda::{KeptRows, MANY_WARPS, QueryKeys, program, sink};
-use crate::walk::{Keeping, Order, Space, Walk};
+use crate::walk::{Keeping, MAX_POINTS_PER_QUERY, Order, Space, Walk};
 
 kernel_struct! {
     struct Descend {
@@ -36,14 +36,8 @@ sink!(Together, "descend_together" in "tree/together.cu", splits: false, samples
     &[64, 1, 1, 2, 0, 8 + 3, 1],
 ]);
 
-/// Fewer queries than this would leave a GPU idle if each had only a lane.
-const MIN_QUERIES_FOR_PACKETS: usize = 1 << 14;
-/// With more points for each query, those of a warp share too few leaves.
-const MAX_POINTS_PER_QUERY: usize = 8;
 /// The places of all the rows of a packet on the CPU.
 const PACKET_PLACES: usize = 1 << 13;
-/// The bytes of measures that a lane has registers for.
-const MAX_ROW_BYTES: usize = 256;
 
 pub fn programs<P: Space>() -> [Program; 3] {
     [program::<Tree, P, QueryKeys>(), program::<Tree, P, Descend>(), program::<Tree, P, Together>()]
@@ -51,17 +45,15 @@ pub fn programs<P: Space>() -> [Program; 3] {
 
 /// Fills all the rows that are open.
 pub fn descend(walk: &Walk<Tree, impl Space>, keeping: &mut Keeping) -> Result<()> {
-    let (points, queries) = (walk.points(), walk.query_count());
+    let points = walk.points();
     if points.device == Device::Cpu {
         return with_real!(points, descend_on_cpu(walk, keeping));
     }
-    let places = if keeping.k == 2 { 4 } else { keeping.k.next_power_of_two() };
-    let are_close = queries >= MIN_QUERIES_FOR_PACKETS.max(points.count / MAX_POINTS_PER_QUERY);
     let mut warps = MANY_WARPS;
-    if are_close && places * points.kind.elt_size_in_bytes() <= MAX_ROW_BYTES {
+    if let Some(places) = walk.own_places(keeping.k) {
         // By index, a query reads many leaves even alone.
         let is_last = keeping.order == Order::Index;
-        walk.take_turn(keeping, is_last, |rows| Together { rows }, (places as u32, 1))?;
+        walk.take_turn(keeping, is_last, |rows| Together { rows }, (places, 1))?;
         // The rows that packets leave open lie side by side.
         warps *= 8;
     }

@@ -37,6 +37,9 @@ const BYTES_PER_POINT: usize = 58;
 /// Enough to pay for a sort.
 pub const MIN_SORTED_QUERIES: usize = 1 << 14;
 
+/// With more points for each query, successive queries share too few of them.
+pub const MAX_POINTS_PER_QUERY: usize = 8;
+
 /// A table of points. `kernels/walk/visit.cuh` says what its file must define.
 pub trait Source {
     type OnGpu: cuda::Part;

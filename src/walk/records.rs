@@ -96,10 +96,16 @@ impl<'a> Records<'a> {
         let items = if batched { records.offset(sections(self.points).0) } else { DevicePtr::NULL };
         DeviceRecords { records, items, count: self.points.count as u32 }
     }
+
+    pub fn gathering(self, ids: Option<&Tensor>, gate: Gate) -> Gather {
+        let ids = DevicePtr::of_optional(ids);
+        Gather { points: self.points.on_gpu(), ids, records: self.on_gpu(), gate }
+    }
 }
 
 kernel_struct! {
-    struct Gather {
+    /// For `write_record` of `kernels/walk/gather.cuh`.
+    pub struct Gather {
         points: DeviceCloud,
         ids: DevicePtr<u32>,
         records: DeviceRecords,
@@ -136,9 +142,7 @@ pub fn gather_behind(
         return with_real!(points, gather_on_cpu(points, ids, words.as_mut_slice()?));
     }
     let kernels = Stream::current(points.device)?.load(&PROGRAM, &[points.real_bits()])?;
-    let records = Records { points, words }.on_gpu();
-    let arguments =
-        Gather { points: points.on_gpu(), ids: DevicePtr::of_optional(ids), records, gate };
+    let arguments = Records { points, words }.gathering(ids, gate);
     let grid = Grid::covering(points.count + GROUP as usize, GATHER_THREADS);
     kernels.launch_early(gather_records, grid, arguments)
 }

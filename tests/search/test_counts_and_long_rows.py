@@ -4,11 +4,12 @@ import math
 
 import pytest
 import torch
+from scipy.spatial import cKDTree
 
 from neighbor_reference import brute_force, by_index
 from spatial_hash import radius_count, radius_search
 from spatial_hash.compat import torch_cluster
-from support import assert_identical, assert_same
+from support import assert_identical, assert_same, no_waiting
 
 
 def lattice(count, dims, device, dtype=torch.float32, steps=32):
@@ -96,6 +97,27 @@ def test_sorted_rows_of_every_length(device, longest, dtype):
         )  # fmt: skip
         assert torch.equal(found.index, index.to(found.index).repeat(420))
         assert torch.equal(found.distances, distances.to(device).repeat(420))
+
+
+@pytest.mark.parametrize("neighbors", [20, 55, 130])
+def test_full_warps_with_rows_of_each_length(device, neighbors):
+    # Denser along x, so that rows within a search differ too.
+    points = torch.rand(70_000, 3, device=device) ** torch.tensor([1.3, 1, 1], device=device)
+    radius = (neighbors / (len(points) * 4 / 3 * math.pi)) ** (1 / 3)
+    index, row_splits, _ = by_index(*radius_search(points, radius))
+    expected = cKDTree(points.cpu().double()).query_ball_point(points.cpu()[::9], radius)
+    rows = index.tensor_split(row_splits[1:-1].cpu())[::9]
+    assert sum(row.tolist() != theirs for row, theirs in zip(rows, expected, strict=True)) <= 2
+
+
+def test_a_search_tells_torch_of_its_wait_and_may_wait_long(cuda):
+    points = torch.rand(1000, 3, device=cuda)
+    expected = radius_search(points, 0.1)
+    with pytest.raises(RuntimeError, match="synchronizing"), no_waiting():
+        radius_search(points, 0.1)
+    # Behind work that outlasts the host's polling.
+    torch.cuda._sleep(10**8)
+    assert_identical(radius_search(points, 0.1), expected)
 
 
 def test_many_queries_of_which_a_few_have_long_rows(device):

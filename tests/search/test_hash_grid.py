@@ -117,6 +117,44 @@ def test_reserved_memory_is_reused(device):
     assert len(addresses) == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_points_that_only_move_are_rebuilt_where_they_were(device, dtype, axes):
+    grid, addresses = HashGrid(), set()
+    for step in range(4):
+        points = torch.rand(axes, 300, device=device).to(dtype).T
+        points = points.contiguous() if step % 2 else points
+        points[step] = math.nan
+        given = points.clone()
+        # The last build is of the grid's own copy.
+        for source in (points, grid._points)[: 1 + (step == 3)]:
+            grid.build(source, 0.1)
+        points.zero_()
+        with pytest.raises(RuntimeError, match="points must have shape"):
+            grid.build(points[0], 0.1)
+        torch.testing.assert_close(grid.state_dict()["points"], given, equal_nan=True)
+        assert_same(listed(grid, 0.1), brute_force(given, 0.1))
+        addresses.add((grid._table.data_ptr(), grid._points.data_ptr()))
+    assert len(addresses) == 1
+
+
+def test_a_rebuild_refuses_tensors_that_it_cannot_write(device):
+    points = torch.rand(50, 3, device=device)
+    cells, copy = torch.ops.spatial_hash._hash_grid_build(points, 0.1, None), points.clone()
+    for arguments, message in [
+        ((cells[:-1], copy), "cells must be int32 of shape"),
+        ((cells.repeat(2)[::2], copy), "must be contiguous"),
+        ((cells, copy.T.contiguous().T), "must be contiguous"),
+        ((cells, copy.double()), "copy must have the shape and dtype"),
+        ((cells, copy[1:]), "copy must have the shape and dtype"),
+        ((cells, cells[:150].view(torch.float32).view(50, 3)), "must share no memory"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            torch.ops.spatial_hash._hash_grid_rebuild(points / 2, 0.1, *arguments)
+    assert torch.equal(copy, points)
+    assert torch.equal(cells, torch.ops.spatial_hash._hash_grid_build(points, 0.1, None))
+
+
 def test_builds_inside_and_outside_inference_mode(device):
     grid, points = HashGrid(), torch.rand(100, 3, device=device)
     with torch.inference_mode():

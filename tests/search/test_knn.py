@@ -124,6 +124,33 @@ def test_a_capped_search_is_the_same_from_any_source(device, name, keep):
         assert_rows(found, points, radius, k, 15, keep=keep, **options)
 
 
+@pytest.mark.parametrize("name", ["lattice", "two scales", "half not finite"])
+@pytest.mark.parametrize(
+    ("k", "dtype", "options"),
+    [
+        (1, torch.float32, {"exclude_self": True}),
+        (21, torch.float32, {"exclude_self": True, "squared": True}),
+        (32, torch.float32, {"inclusive": False}),
+        (32, torch.float32, {"keep": "first"}),
+        (7, torch.float64, {"metric": "L1"}),
+    ],
+    ids=str,
+)
+def test_many_capped_rows_in_cells_of_any_width(device, name, k, dtype, options):
+    points, grid = scene(name, 17_001, device, dtype=dtype), HashGrid()
+    for radius, cell_width in [(0.06, 0.06), (0.125, 0.125), (0.13, 0.066)]:
+        grid.build(points, cell_width)
+        assert_rows(grid.knn(radius, k, **options), points, radius, k, 70, **options)
+
+
+def test_distances_are_rounded_exactly_at_every_scale(device):
+    # Their squares run from zero, through the subnormal numbers, to infinity.
+    queries = (2 ** torch.linspace(-80, 65, 200_000, dtype=torch.float64)).float()[:, None]
+    queries = queries.to(device) * torch.tensor([1, 0.7], device=device)
+    points = queries.new_zeros(1, 2)
+    assert_rows(knn(points, 1, queries), points, math.inf, 1, queries=queries)
+
+
 def test_a_grid_answers_crowded_and_infinite_balls(device):
     points, grid = scene("a third at the origin", LARGE, device), HashGrid()
     grid.build(points.half(), 0.05)

@@ -71,6 +71,7 @@ def test_opcheck(device, dtype):
     alone, beside = (None, batch, None, "L2", True, True), (queries, None, None, "L1", True, False)
     for operator, arguments in [
         (ops._hash_grid_build, (points, 0.2, batch if dtype == torch.float64 else None)),
+        (ops._hash_grid_rebuild, (points, 0.2, cells.clone(), points.clone())),
         (ops._hash_grid_buckets, (points, 0.2, batch, [3, 4, 5])),
         (ops._radius_search, (points, 0.2, *alone, False, False, None, torch.int32)),
         (ops._radius_search, (points, 0.2, *beside, True, False, "index", torch.int64, cells, 0.2)),

@@ -1,27 +1,36 @@
 //! Counting the rows, refusing too many pairs, and filling the rows.
 
 use std::mem::offset_of;
+use std::ops::RangeInclusive;
 
 use anyhow::{Result, bail, ensure};
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 
-use super::scan::Scans;
-use super::{FULL_WARPS, MANY_WARPS, SpaceOnGpu, sink};
-use crate::cuda::{DevicePtr, kernel_struct, shared_constants};
+use super::scan::{self, Scans};
+use super::{FULL_WARPS, MANY_WARPS, SpaceOnGpu, option_bits, sink};
+use crate::cuda::{DevicePtr, Mailbox, Post, kernel_struct, shared_constants};
 use crate::segments::DeviceRows;
 use crate::torch::{TensorExt, empty, number};
 use crate::walk::keeping::{self, OpenRows};
 use crate::walk::{Cap, Counting, Keeping, Listing, Lists, PairLimit, Report, Source, Space, Walk};
 
-/// Few walks make more masks than this.
+/// Few tasks test more slots than this many words have bits.
 const MAX_MASKS: usize = 32;
 const LONG_ROW: usize = 256;
+/// The mean lengths of rows that a warp of the fill can gather only in its large pool.
+const MIDDLING_ROWS: RangeInclusive<usize> = 38..=72;
 pub const TOO_LONG: &str = "a query must have fewer than 2147483648 neighbours";
 
 shared_constants! {
     /// A fault that no source or space has.
     const ROW_TOO_LONG: u64 = 1 << 63;
     pub const LIST_TILE: usize = 256;
+    /// The bits of the fill's `OPTION`.
+    const FILL_DISTANCES: u32 = 1;
+    /// For the sort, which finds a neighbour's point and index through its slot.
+    const FILL_SLOTS: u32 = 2;
+    const FILL_INT64: u32 = 4;
+    const FILL_LARGE_POOL: u32 = 8;
 }
 
 kernel_struct! {
@@ -43,7 +52,6 @@ kernel_struct! {
 impl Status {
     const WORDS: usize = size_of::<Self>() / 8;
     const FAULT_WORD: usize = offset_of!(Self, fault) / 8;
-    const LONGEST_WORD: usize = offset_of!(Self, longest) / 8;
     const CROWDED_WORD: usize = offset_of!(Self, was_crowded) / 8;
     const KEPT_WORD: usize = offset_of!(Self, kept) / 8;
 }
@@ -62,7 +70,7 @@ impl Outcome {
 
 kernel_struct! {
     struct Masks {
-        /// Every task's first mask, then every task's second, and so on.
+        /// Every task's first word of bits, then every task's second, and so on.
         words: DevicePtr<u32>,
         per_task: u32,
     }
@@ -77,8 +85,8 @@ impl Masks {
 }
 
 kernel_struct! {
-    pub struct Count: keeping::constants {
-        /// Where tasks are split these may be null, and the first starts as zeros.
+    pub struct Count: keeping::constants, scan::constants {
+        /// Where tasks are split these may be null.
         of_queries: DevicePtr<u32>,
         of_tasks: DevicePtr<u32>,
         owners: DevicePtr<u32>,
@@ -87,10 +95,12 @@ kernel_struct! {
         most_pairs: u64,
         /// Unless it is zero, a query with more candidates gets the count of an open row.
         budget: u32,
+        /// Whether `of_queries` starts as zeros, and a query may come more than once.
+        adds: bool,
     }
 }
 
-sink!(Count, "count_neighbors" in "walk/count.cu", splits: true);
+sink!(Count, "count_neighbors" in "walk/count.cu", splits: true, starts_early: true);
 
 kernel_struct! {
     pub struct DeviceLists {
@@ -112,8 +122,6 @@ kernel_struct! {
         task_splits: DevicePtr<u64>,
         tile_rows: DevicePtr<u32>,
         masks: Masks,
-        /// For the sort, which finds a neighbour's point and index through its slot.
-        writes_slots: bool,
     }
 }
 
@@ -133,6 +141,8 @@ pub struct Counted {
     words: Tensor,
     /// Masks of hits that the count saved, so that the fill need not test again.
     masks: Option<Tensor>,
+    /// Until the status is read.
+    mailbox: Option<Mailbox<{ Status::WORDS }>>,
     limit: PairLimit,
 }
 
@@ -161,17 +171,27 @@ impl Counted {
 }
 
 impl<S: Source, P: Space> Walk<'_, S, P> {
-    /// It may give up, and leave short rows, once it is past the limit.
-    pub fn count_on_gpu(&self, counting: Counting, cap: Option<Cap>) -> Result<Counted> {
+    /// It may give up, and leave short rows, once it is past the limit. The status can be read if
+    /// the caller `waits`.
+    pub fn count_on_gpu(
+        &self,
+        counting: Counting,
+        cap: Option<Cap>,
+        waits: bool,
+    ) -> Result<Counted> {
         let (device, queries) = (self.points().device, self.query_count());
         let (stream, tasks) = (self.stream()?, self.tasks()?);
-        let mut scans =
-            Scans::new(device, Status::WORDS, &[queries, queries, queries, tasks.count])?;
+        let has_rows = counting.by_query || !tasks.are_split;
+        let may_miss_rows = self.source.is_untrusted() && self.queries.is_none();
+        let adds = has_rows && (tasks.are_split || may_miss_rows);
+        // Lengths that must start as zeros are cleared along with the status.
+        let own_words = Status::WORDS + if adds { queries.div_ceil(2) } else { 0 };
+        let mut scans = Scans::new(device, own_words, &[queries, queries, queries, tasks.count])?;
         if P::OnGpu::HAS_VIEWS {
             self.further_views(Some(&mut scans))?;
         }
         let mut scan_if = |wanted: bool, rows| wanted.then(|| scans.next(rows)).transpose();
-        let by_query = scan_if(counting.by_query || !tasks.are_split, queries)?;
+        let by_query = scan_if(has_rows, queries)?;
         let (by_task, capped) =
             (scan_if(tasks.are_split, tasks.count)?, scan_if(cap.is_some(), queries)?);
         let owners =
@@ -188,11 +208,8 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             .map(|cap| Keeping::counting(self.points(), queries, cap.most));
         let mut counts = counts.transpose()?;
         of_queries = counts.as_ref().map_or(of_queries, |it| DevicePtr::of(&it.rows.counts));
-        let may_miss_rows = self.source.is_untrusted() && self.queries.is_none();
-        if by_query.is_some() && (tasks.are_split || may_miss_rows) {
-            stream.zero(of_queries, queries)?;
-        }
         let status = DevicePtr::<u64>::of(&scans.words);
+        of_queries = if adds { status.offset(Status::WORDS) } else { of_queries };
         let count = Count {
             of_queries,
             of_tasks,
@@ -201,7 +218,9 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             masks: Masks::of(&masks),
             most_pairs: counting.limit.most,
             budget: budget.unwrap_or(0) as u32,
+            adds,
         };
+        let mailbox = waits.then(|| Mailbox::new(stream)).transpose()?;
         self.launch(count, false, FULL_WARPS)?;
 
         if let (Some(counts), Some(cap)) = (&mut counts, cap) {
@@ -211,21 +230,15 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
 
         // Before the scan that overwrites the lengths.
         if let (Some((_, scan, _)), Some(cap)) = (&capped, cap) {
-            scan.reporting(status.offset(Status::KEPT_WORD), DevicePtr::NULL).run(
-                stream,
-                of_queries,
-                cap.most as u32,
-            )?;
+            let scan = scan.reporting(status.offset(Status::KEPT_WORD));
+            scan.run(stream, of_queries, cap.most as u32, Post::NONE)?;
         }
-        if let Some((_, scan, _)) = &by_task {
-            scan.reporting(status, DevicePtr::NULL).run(stream, of_tasks, u32::MAX)?;
-        }
-        if let Some((_, scan, _)) = &by_query {
-            scan.reporting(status, status.offset(Status::LONGEST_WORD)).run(
-                stream,
-                of_queries,
-                u32::MAX,
-            )?;
+        // The host allocates the rows while these run.
+        let mut post = mailbox.as_ref().map(|mailbox| mailbox.post(status));
+        for (splits, lengths) in [(&by_task, of_tasks), (&by_query, of_queries)] {
+            if let Some((_, scan, _)) = splits {
+                scan.run(stream, lengths, u32::MAX, post.take().unwrap_or(Post::NONE))?;
+            }
         }
         let [row_splits, task_splits, capped_splits] =
             [by_query, by_task, capped].map(|it| it.map(|it| it.0));
@@ -238,14 +251,15 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             capped_splits,
             words,
             masks,
+            mailbox,
             limit,
         })
     }
 
     /// Waits for the device. A fault, or a count past the limit, is an error.
-    pub fn read_status(&self, counted: &Counted) -> Result<Status> {
-        let words = counted.words.f_narrow(0, 0, Status::WORDS as i64)?.f_to_device(Device::Cpu)?;
-        let [pairs, pairs_so_far, fault, longest, kept, was_crowded] = words.as_slice()?[0];
+    pub fn read_status(&self, counted: &mut Counted) -> Result<Status> {
+        let mailbox = counted.mailbox.take().expect("the count was for a caller that waits");
+        let [pairs, pairs_so_far, fault, longest, kept, was_crowded] = mailbox.open()?;
         ensure!(fault != ROW_TOO_LONG, TOO_LONG);
         if fault != 0 {
             bail!(
@@ -269,9 +283,9 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             return Ok(lists);
         }
         let on_gpu = counted.on_gpu(&lists, listing);
-        // The masks serve only a walk with the count's own warps, and long rows make little use of them.
-        let usable =
-            masks.as_ref().filter(|_| length <= LONG_ROW * self.tasks().map_or(0, |it| it.count));
+        let mean_row = length / self.tasks()?.count.max(1);
+        // Long rows make little use of the masks.
+        let usable = masks.as_ref().filter(|_| mean_row < LONG_ROW);
         let tile_rows = || empty(&[length.div_ceil(LIST_TILE)], Kind::Int, self.points().device);
         counted.tile_rows = P::OnGpu::HAS_VIEWS.then(tile_rows).transpose()?;
         let fill = Fill {
@@ -279,10 +293,14 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             lists: on_gpu,
             task_splits: DevicePtr::of_optional(counted.task_splits.as_ref()),
             masks: usable.map_or(Masks::NONE, Masks::of),
-            writes_slots: listing.order.is_some() && !P::OnGpu::HAS_VIEWS,
         };
-        let with_distances = listing.distances.is_some() && listing.order.is_none();
-        self.launch(fill, with_distances, if usable.is_some() { FULL_WARPS } else { MANY_WARPS })?;
+        let option = option_bits([
+            (listing.distances.is_some() && listing.order.is_none(), FILL_DISTANCES),
+            (listing.order.is_some() && !P::OnGpu::HAS_VIEWS, FILL_SLOTS),
+            (on_gpu.is_int64, FILL_INT64),
+            (MIDDLING_ROWS.contains(&mean_row), FILL_LARGE_POOL),
+        ]);
+        self.launch(fill, option, if usable.is_some() { FULL_WARPS } else { MANY_WARPS })?;
         drop(masks);
         if let Some(order) = listing.order {
             let longest = status.map_or(0, |status| status.longest as usize);
@@ -296,8 +314,8 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
         limit: PairLimit,
         listing: Listing,
     ) -> Result<(Tensor, Lists)> {
-        let mut counted = self.count_on_gpu(Counting { limit, by_query: true }, None)?;
-        let status = self.read_status(&counted)?;
+        let mut counted = self.count_on_gpu(Counting { limit, by_query: true }, None, true)?;
+        let status = self.read_status(&mut counted)?;
         let lists =
             self.fill_on_gpu((&mut counted, Some(status)), status.pairs as usize, listing)?;
         Ok((counted.row_splits.expect("the count was by query"), lists))
@@ -314,8 +332,9 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             masks: Masks::NONE,
             most_pairs: u64::MAX,
             budget: 0,
+            adds: self.tasks()?.are_split,
         };
-        if self.tasks()?.are_split {
+        if count.adds {
             self.stream()?.zero(count.of_queries, self.query_count())?;
         }
         self.launch(count, false, FULL_WARPS)?;

@@ -22,20 +22,20 @@ use crate::points::DeviceCloud;
 
 pub use driver::{LIST_TILE, Outcome, TOO_LONG};
 pub use scan::PROGRAM as SCAN_PROGRAM;
-pub use sinks::{KeptRows, QueryKeys};
+pub use sinks::{KeepOwn, KeptRows, QueryKeys};
 pub use sort::{SortRows, sorts_row_by_row};
 
 /// Warps for each multiprocessor. Lanes test short runs alone, which wants the warps full; work that
 /// a warp does for one query at a time wants many of them.
 pub const FULL_WARPS: usize = 16;
 pub const MANY_WARPS: usize = 64;
+const MIN_TASKS_PER_WARP: u32 = 4;
 /// Runs are cut into parts for up to this many queries, among at least this many points.
 const FEW_QUERIES: usize = 512;
 const MANY_POINTS: usize = 1 << 15;
 
 shared_constants! {
     const WALK_THREADS: u32 = 128;
-    const MIN_TASKS_PER_WARP: u32 = 4;
     const METRIC_L1: u32 = Metric::L1 as u32;
     const METRIC_L2: u32 = Metric::L2 as u32;
     const METRIC_LINF: u32 = Metric::Linf as u32;
@@ -152,6 +152,11 @@ impl<S: Part, P: SpaceOnGpu, K: Sink> CudaType for Launch<S, P, K> {
         let fields = format!("DeviceWalk walk; Source source; Space space; {} sink;", K::name());
         declarations.add(format!("struct Launch {{ {fields} }};"));
     }
+}
+
+/// A sink's `OPTION`, from its bits and whether each is set.
+fn option_bits<const N: usize>(bits: [(bool, u32); N]) -> u32 {
+    bits.iter().map(|&(is_set, bit)| u32::from(is_set) * bit).sum()
 }
 
 /// The program of one sink, for the tests to compile.

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
-use crate::cuda::{DevicePtr, Grid, Program, Stream, kernel_struct, kernels, shared_constants};
+use crate::cuda::{DevicePtr, Grid, Post, Program, Stream};
+use crate::cuda::{kernel_struct, kernels, shared_constants};
 use crate::torch::empty;
 
 shared_constants! {
@@ -18,9 +19,8 @@ kernel_struct! {
         splits: DevicePtr<u64>,
         /// The number of the next tile, and then a word for each.
         progress: DevicePtr<u64>,
-        /// If not null, these get the last split, and the greatest length of a row that is not short.
+        /// If not null, it gets the last split.
         total: DevicePtr<u64>,
-        longest: DevicePtr<u64>,
         count: u32,
     }
 }
@@ -31,13 +31,13 @@ impl Scan {
         self.splits.offset::<u32>(0).offset(self.count as usize + 2)
     }
 
-    pub fn reporting(self, total: DevicePtr<u64>, longest: DevicePtr<u64>) -> Self {
-        Self { total, longest, ..self }
+    pub fn reporting(self, total: DevicePtr<u64>) -> Self {
+        Self { total, ..self }
     }
 
-    /// Rows that are longer than `cap` count as that long.
-    pub fn run(self, stream: Stream, lengths: DevicePtr<u32>, cap: u32) -> Result<()> {
-        let rows = SumRows { scan: self, lengths, cap };
+    /// Rows that are longer than `cap` count as that long. The `post` is delivered first.
+    pub fn run(self, stream: Stream, lengths: DevicePtr<u32>, cap: u32, post: Post) -> Result<()> {
+        let rows = SumRows { scan: self, lengths, post, cap };
         stream.load(&PROGRAM, &[])?.launch_early(sum_row_lengths, grid(self.count as usize), rows)
     }
 }
@@ -58,7 +58,7 @@ impl Scans {
     pub fn new(device: Device, own: usize, counts: &[usize]) -> Result<Self> {
         let length = own + counts.iter().map(|&count| 1 + grid(count).blocks).sum::<usize>();
         let words = empty(&[length], Kind::Int64, device)?;
-        Stream::current(device)?.zero(DevicePtr::<u64>::of(&words), length)?;
+        Stream::current(device)?.clear(DevicePtr::of(&words), length)?;
         Ok(Self { words, used: own, device })
     }
 
@@ -69,7 +69,6 @@ impl Scans {
             splits: DevicePtr::of(&splits),
             progress: DevicePtr::<u64>::of(&self.words).offset(self.used),
             total: DevicePtr::NULL,
-            longest: DevicePtr::NULL,
             count: count as u32,
         };
         self.used += 1 + grid(count).blocks;
@@ -81,6 +80,7 @@ kernel_struct! {
     struct SumRows {
         scan: Scan,
         lengths: DevicePtr<u32>,
+        post: Post,
         cap: u32,
     }
 }

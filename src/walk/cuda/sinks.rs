@@ -1,16 +1,22 @@
 //! The sinks that order the queries, and that keep the first neighbours of each.
 
 use anyhow::Result;
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
-use super::{MANY_WARPS, Sink, sink};
+use super::{MANY_WARPS, Sink, SpaceOnGpu, option_bits, sink};
 use crate::bucket_sort::cuda::{Sort, SortKeys};
 use crate::cuda::{DevicePtr, Gate, kernel_struct, shared_constants};
 use crate::torch::empty;
 use crate::walk::keeping::{self, OpenRows};
 use crate::walk::{
-    Cap, Counting, Keeping, Listing, Lowest, Order, PairLimit, Source, Space, Walk, result,
+    Cap, Counting, Keeping, Listing, Lowest, MAX_POINTS_PER_QUERY, Order, PairLimit, Source, Space,
+    Walk, result,
 };
+
+/// Fewer queries than this would leave a GPU idle if each had only a lane.
+const MIN_QUERIES_FOR_OWN_ROWS: usize = 1 << 14;
+/// The bytes of measures that a lane has registers for.
+const MAX_OWN_ROW_BYTES: usize = 256;
 
 shared_constants! {
     /// The bits of `OPTION` in a sink that keeps. The lowest orders by index.
@@ -57,7 +63,28 @@ kernel_struct! {
 
 sink!(Keep, "keep_nearest" in "walk/nearest.cu", splits: false);
 
+kernel_struct! {
+    pub struct KeepOwn {
+        rows: KeptRows,
+        budget: u32,
+    }
+}
+
+sink!(KeepOwn, "keep_own_nearest" in "walk/own_nearest.cu", splits: false, samples: &[
+    &[32, 2, 0, 0, 0, 8 * 32, 0],
+    &[64, 1, 1, 2, 0, 8 * 8 + 3, 0],
+]);
+
 impl<S: Source, P: Space> Walk<'_, S, P> {
+    /// The places of each row of `k`, if the lanes of a GPU should each keep one in registers.
+    pub fn own_places(&self, k: usize) -> Option<u32> {
+        let (points, places) = (self.points(), if k == 2 { 4 } else { k.next_power_of_two() });
+        let enough = MIN_QUERIES_FOR_OWN_ROWS.max(points.count / MAX_POINTS_PER_QUERY);
+        let fits = places * points.kind.elt_size_in_bytes() <= MAX_OWN_ROW_BYTES;
+        let can = points.device != Device::Cpu && !P::OnGpu::HAS_VIEWS;
+        (can && fits && self.query_count() >= enough).then_some(places as u32)
+    }
+
     pub(in crate::walk) fn order_queries_on_gpu(
         &self,
         groups: usize,
@@ -71,14 +98,25 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
         sort.run(DevicePtr::of(order))
     }
 
+    /// As `own_places`, for a walk of runs. There, longer rows would leave room for too few warps.
+    pub fn own_places_in_runs(&self, k: usize) -> Option<u32> {
+        let most = if self.points().is_double() { 8 } else { 32 };
+        self.own_places(k).filter(|&places| places <= most)
+    }
+
     /// With views, the index is int64 and has each view's number above it.
     pub(in crate::walk) fn keep_on_gpu(
         &self,
         keeping: &mut Keeping,
         budget: Option<usize>,
     ) -> Result<()> {
-        let sink = |rows| Keep { rows, budget: budget.unwrap_or(0) as u32 };
-        self.take_turn(keeping, budget.is_none(), sink, (0, MANY_WARPS))
+        let (is_last, budget) = (budget.is_none(), budget.unwrap_or(0) as u32);
+        match self.own_places_in_runs(keeping.k) {
+            Some(places) => {
+                self.take_turn(keeping, is_last, |rows| KeepOwn { rows, budget }, (places, 1))
+            }
+            None => self.take_turn(keeping, is_last, |rows| Keep { rows, budget }, (0, MANY_WARPS)),
+        }
     }
 
     /// Walks with a sink that fills the open rows, and in the last turn all of them.
@@ -104,12 +142,11 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
             most_counted: keeping.most_counted as u32,
             report: keeping.report as u32,
         };
-        let options = [
+        let option = option_bits([
             (keeping.order == Order::Index, 1),
             (keeping.splits.is_some(), OPTION_RAGGED),
             (keeping.rows.index.kind() == Kind::Int64, OPTION_INT64),
-        ];
-        let option: u32 = options.iter().map(|&(is_set, bit)| u32::from(is_set) * bit).sum();
+        ]);
         self.launch(sink(rows), option + own_option * OWN_OPTIONS, warps)?;
         keeping.open = word.map_or(OpenRows::None, OpenRows::MarkedIf);
         Ok(())
@@ -118,8 +155,8 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
     pub(in crate::walk) fn lowest_on_gpu(&self, cap: Cap, limit: PairLimit) -> Result<Lowest> {
         // Only what the cap keeps has to fit.
         let counting = Counting { limit: PairLimit::of_count(u64::MAX), by_query: true };
-        let mut counted = self.count_on_gpu(counting, Some(cap))?;
-        let status = self.read_status(&counted)?;
+        let mut counted = self.count_on_gpu(counting, Some(cap), true)?;
+        let status = self.read_status(&mut counted)?;
         let (pairs, kept) = (status.pairs as usize, limit.check(status.kept)?);
         let splits = counted.capped_splits.take().expect("the count had a cap");
         if pairs > kept || status.was_crowded != 0 {

@@ -1,13 +1,15 @@
 // Where each bucket starts among the sorted keys. A search costs the same for any spread of keys,
 // whereas filling the gaps between keys would leave a long gap to one thread.
 
+#pragma once
+
 #include "bisect.cuh"
 
-KERNEL(STARTS_THREADS) find_starts(FindStarts find) {
-  await_previous_kernel();
+// By a block of STARTS_THREADS threads, which has this number.
+DEVICE void write_starts(const FindStarts& find, u32 block) {
   constexpr u32 ITEMS = STARTS_PER_BLOCK / STARTS_THREADS;
   __shared__ u32 bounds[2];
-  const u32 first = blockIdx.x * STARTS_PER_BLOCK, warp = threadIdx.x / WARP_SIZE;
+  const u32 first = block * STARTS_PER_BLOCK, warp = threadIdx.x / WARP_SIZE;
   if (warp < 2) {
     const u32 bound = warp_partition_point(find.count, [&](u32 place) {
       return find.sorted_keys[place] < first + warp * STARTS_PER_BLOCK;
