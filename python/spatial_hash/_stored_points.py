@@ -108,7 +108,8 @@ class StoredPoints(torch.nn.Module):
     @torch.jit.unused
     def _has_stored_alike(self, points: Tensor) -> bool:
         """Whether a build of ``points`` with no batch would use the very tensors of the last."""
-        if torch.compiler.is_compiling() or type(points) is not Tensor or is_tracked(points):
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if is_traced or type(points) is not Tensor or is_tracked(points):
             return False
         held, storage = self._points, self._storage.get("table")
         if storage is None or self._batch is not None or self._tracked is not None:

@@ -15,7 +15,7 @@ pub const CHUNK: usize = 1 << 13;
 const MAX_PARTITIONS: usize = 512;
 
 /// The threads for sorting `count` items.
-pub fn workers(count: usize) -> Result<Workers> {
+pub fn workers(count: usize) -> Workers {
     Workers::new(count > 4 * CHUNK)
 }
 

@@ -147,7 +147,7 @@ fn sort_on_cpu<T: Real>(cells: &mut Cells, points: &Cloud, ids: &mut Tensor) -> 
     let cloud = points.on_cpu::<T>()?;
     let layout = Layout::choose(cloud, points.count, points.dims, cells.scale);
     let buckets = runs::Buckets::new(layout, cells.scale, points.count);
-    let workers = bucket_sort::cpu::workers(points.count)?;
+    let workers = bucket_sort::cpu::workers(points.count);
     let keys = bucket_sort::cpu::keys(&workers, points.count, &|indices, keys| {
         for (index, key) in indices.zip(keys) {
             *key = buckets.of_point(cloud.point(index), cloud.item(index));

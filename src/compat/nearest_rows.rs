@@ -109,7 +109,7 @@ fn on_cpu<T: Real>(search: &Search, index: &mut Tensor, distances: &mut Tensor) 
     let at = |vector: usize, place: usize, unbatched| {
         items[vector].get(place).map_or(unbatched, |&entry| entry as usize)
     };
-    let workers = Workers::new((count * width).saturating_mul(search.queries.count) > 1 << 20)?;
+    let workers = Workers::new((count * width).saturating_mul(search.queries.count) > 1 << 20);
 
     // Each block's columns. A point that is not finite becomes NaN, which is nobody's neighbour.
     let mut columns =

@@ -79,7 +79,7 @@ fn sort_on_cpu<T: Real>(sorter: &Sorter, arrays: &mut Arrays) -> Result<()> {
     let (cloud, count, dims) = (sorter.points.on_cpu::<T>()?, sorter.points.count, sorter.dims);
     let cells_per_unit = T::of(sorter.cell_width).recip();
     let by_group: &[u32] = sorter.by_group.map_or(Ok(&[][..]), |order| order.as_slice())?;
-    let workers = cpu::workers(count.max(arrays.cell_ends.numel()))?;
+    let workers = cpu::workers(count.max(arrays.cell_ends.numel()));
     let keys = cpu::keys(&workers, count, &|positions, keys| {
         for (position, key) in positions.zip(keys) {
             let point = cloud.point(by_group.get(position).map_or(position, |&i| i as usize));

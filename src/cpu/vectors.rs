@@ -88,6 +88,11 @@ macro_rules! try_x86 {
 }
 
 impl Vectors {
+    #[cfg(target_arch = "x86_64")]
+    pub fn has_avx2(self) -> bool {
+        self.0 >= Set::Avx2
+    }
+
     /// A bit for each value that is at most `limit`. `N` is 8 or 16.
     #[inline(always)]
     pub fn at_most<T: Real, const N: usize>(self, values: &[T; N], limit: T) -> u32 {

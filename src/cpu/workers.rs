@@ -4,7 +4,6 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
 use rayon::ThreadPoolBuilder;
 
 use super::team;
@@ -22,8 +21,8 @@ pub struct Workers {
 impl Workers {
     /// Torch's thread count if the job is `large`; a small one would only pay for waking threads.
     /// Call it on the operator's own thread, since that count is thread-local.
-    pub fn new(large: bool) -> Result<Self> {
-        Ok(Self { count: if large { tch::get_num_threads().max(1) as usize } else { 1 } })
+    pub fn new(large: bool) -> Self {
+        Self { count: if large { tch::get_num_threads().max(1) as usize } else { 1 } }
     }
 
     pub fn count(&self) -> usize {

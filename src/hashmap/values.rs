@@ -92,7 +92,7 @@ impl<'a> Store<'a> {
     fn run_on_cpu(&self, indices: &[u32], mask: &[u8]) -> Result<()> {
         let values = self.values.as_ref().map(Tensor::as_slice::<u8>).transpose()?;
         let row_bytes = self.row_bytes;
-        let workers = Workers::new(indices.len() * (row_bytes + 64) >= 1 << 21)?;
+        let workers = Workers::new(indices.len() * (row_bytes + 64) >= 1 << 21);
         // Each thread reads all the indices and writes its own share of the rows that they span.
         let span = indices
             .iter()

@@ -67,7 +67,7 @@ pub fn distances<T: Real>(job: &Distances) -> Result<Tensor> {
     // Unlike the points, this copy lies in huge pages.
     let (mut padded, given) = (empty(&[count, 4], kind, Device::Cpu)?, job.points.on_cpu::<T>()?);
     let points = padded.as_mut_slice::<Vector<T>>()?;
-    Workers::new(count > 1 << 16)?.for_each(
+    Workers::new(count > 1 << 16).for_each(
         points.chunks_mut(1 << 14).zip((0..).step_by(1 << 14)),
         |(points, first)| {
             for (point, index) in points.iter_mut().zip(first..) {

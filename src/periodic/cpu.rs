@@ -100,7 +100,7 @@ impl<'a> Host<'a> {
         by_slot: &'a mut Tensor,
     ) -> Result<Self> {
         const TASK: usize = 4096;
-        /// The spare records.
+        /// How far it prefetches. So many spare records follow the last, which thus has a window too.
         const AHEAD: usize = GROUP as usize;
         let (walk, space) = (HostWalk::new(walk)?, space.as_slices()?);
         *by_slot =

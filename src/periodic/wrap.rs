@@ -52,7 +52,7 @@ pub fn reduce_lattices(boxes: &Boxes, dims: usize, reach: f64, words: &mut Tenso
     let may_lump = boxes.may_lump;
     let lattices: &mut [Lattice] =
         bytemuck::cast_slice_mut(words.split_last_mut().map_or(&mut [], |it| it.1));
-    Workers::new(boxes.count > TASK)?.for_each(
+    Workers::new(boxes.count > TASK).for_each(
         lattices.chunks_mut(TASK).enumerate(),
         |(task, lattices)| {
             for (number, lattice) in (task * TASK..).zip(lattices) {
@@ -158,7 +158,7 @@ fn on_cpu<T: Real>(
         (atom.lattice, atom.kind) = (number as u32, kind as u32);
         Ok((atom, point))
     };
-    let workers = Workers::new(atoms.len() > 2 * TASK)?;
+    let workers = Workers::new(atoms.len() > 2 * TASK);
     let places = places.chunks_mut(TASK * dims).chain(std::iter::repeat_with(Default::default));
     let tasks = atoms.chunks_mut(TASK).zip(wrapped.chunks_mut(TASK * dims)).zip(places);
     workers.for_each(tasks.enumerate(), |(task, ((atoms, wrapped), places))| {

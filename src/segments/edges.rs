@@ -46,7 +46,7 @@ pub fn edge_index(index: &Tensor, row_splits: &Tensor, rows_first: bool) -> Resu
     }
     let (above, below) = edges.as_mut_slice::<i64>()?.split_at_mut(index.length);
     let (entries, owners) = if rows_first { (below, above) } else { (above, below) };
-    let (workers, rows, index) = (workers(&index)?, rows.on_cpu()?, index.on_cpu()?);
+    let (workers, rows, index) = (workers(&index), rows.on_cpu()?, index.on_cpu()?);
     let tasks = entries.chunks_mut(TASK).zip(owners.chunks_mut(TASK)).zip((0..).step_by(TASK));
     workers.for_each(tasks, |((entries, owners), first)| {
         entries.iter_mut().zip(first..).for_each(|(entry, pair)| *entry = index.at(pair) as i64);
@@ -91,12 +91,12 @@ fn edge_index_padded(call: &Call) -> Result<Vec<Tensor>> {
     Ok(vec![edges])
 }
 
-fn workers(index: &Index) -> Result<Workers> {
+fn workers(index: &Index) -> Workers {
     Workers::new(index.length > 2 * TASK)
 }
 
 fn compact_on_cpu(index: &Index, listed: Option<&Index>) -> Result<Tensor> {
-    let (workers, length, limit) = (workers(index)?, index.length, index.limit);
+    let (workers, length, limit) = (workers(index), index.length, index.limit);
     let rows = Rows::new(index, None)?;
     let (rows, listed, index) =
         (rows.on_cpu()?, listed.map(Index::on_cpu).transpose()?, index.on_cpu()?);

@@ -108,7 +108,7 @@ struct HostGather<'a> {
 impl HostGather<'_> {
     /// Returns whether every entry was a row or -1.
     fn copy(&self, result: &mut [u8], row_bytes: usize) -> Result<bool> {
-        let workers = Workers::new(result.len() / row_bytes * (row_bytes + 64) >= 1 << 20)?;
+        let workers = Workers::new(result.len() / row_bytes * (row_bytes + 64) >= 1 << 20);
         let (rows, is_good) = ((1usize << 19).div_ceil(row_bytes + 64), AtomicBool::new(true));
         let tasks = result.chunks_mut(rows * row_bytes).zip((0..).step_by(rows));
         workers.for_each(tasks, |(result, first)| {

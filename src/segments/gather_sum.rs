@@ -209,7 +209,7 @@ fn dots_on_cpu<T: Real>(
     let (row_values, result): (&[T], &mut [T]) = (row_values.as_slice()?, result.as_mut_slice()?);
     let (index, rows, limit) = (pairs.index.on_cpu()?, pairs.rows.on_cpu()?, pairs.index.limit);
     let tile = (1usize << 17).div_ceil(channels + 8);
-    let workers = Workers::new(result.len() > 2 * tile)?;
+    let workers = Workers::new(result.len() > 2 * tile);
     workers.for_each(result.chunks_mut(tile).zip((0..).step_by(tile)), |(result, first)| {
         vectorized(
             #[inline(always)]

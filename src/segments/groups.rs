@@ -42,7 +42,7 @@ impl Groups {
         ensure!(length <= MAX_POINTS, "index must have at most {MAX_POINTS} entries, got {length}");
         let mut ids_and_starts = empty(&[length + limit + 2], Kind::Int, device)?;
         if device == Device::Cpu {
-            let (workers, index) = (bucket_sort::cpu::workers(length)?, index.on_cpu()?);
+            let (workers, index) = (bucket_sort::cpu::workers(length), index.on_cpu()?);
             let keys = bucket_sort::cpu::keys(&workers, length, &|positions, keys| {
                 keys.iter_mut()
                     .zip(positions)
@@ -85,7 +85,7 @@ pub fn first_positions(index: &Index, k: usize) -> Result<Tensor> {
     } else if slots > 0 {
         let ((ids, starts), rows) = (groups.on_cpu()?, (1usize << 14).div_ceil(k));
         let tasks = result.as_mut_slice::<u32>()?.chunks_mut(rows * k).zip((0..).step_by(rows));
-        Workers::new(slots > 1 << 16)?.for_each(tasks, |(result, first)| {
+        Workers::new(slots > 1 << 16).for_each(tasks, |(result, first)| {
             for (row, bounds) in result.chunks_mut(k).zip(starts[first..].windows(2)) {
                 let ids = &ids[bounds[0] as usize..bounds[1] as usize];
                 row.fill(u32::MAX);

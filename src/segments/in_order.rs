@@ -45,7 +45,7 @@ pub fn add_in_order<T: Pod + Default + Send, Term: Copy + Send + Sync>(
     emit: impl Fn(Range<usize>, &mut Bins<Term>) + Sync,
     apply: impl Fn(&mut [T], Term) + Sync,
 ) -> Result<()> {
-    let workers = Workers::new(pairs > 2 * TILE || totals.len() > 1 << 20)?;
+    let workers = Workers::new(pairs > 2 * TILE || totals.len() > 1 << 20);
     workers.for_each(totals.chunks_mut(1 << 18), |totals| totals.fill(T::default()));
     let owners = workers.count().next_power_of_two();
     let totals = Scattered::of_slice(totals);

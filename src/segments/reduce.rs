@@ -165,7 +165,7 @@ where
     fn tasks(&self, elements: usize) -> Result<(Workers, usize)> {
         let work = elements + self.count * (self.channels + 8);
         let rows = (elements / self.channels).div_ceil(work.div_ceil(1 << 16));
-        Ok((Workers::new(work > 1 << 17)?, rows))
+        Ok((Workers::new(work > 1 << 17), rows))
     }
 }
 

@@ -152,8 +152,7 @@ fn spread<T: Real>(
 ) -> Result<()> {
     let (channels, limit, result) = (values.channels, index.limit, result.as_mut_slice::<T>()?);
     let (values, index): (&[T], _) = (values.tensor.as_slice()?, index.on_cpu()?);
-    let (workers, rows) =
-        (Workers::new(result.len() > 1 << 16)?, (1usize << 15).div_ceil(channels));
+    let (workers, rows) = (Workers::new(result.len() > 1 << 16), (1usize << 15).div_ceil(channels));
     workers.for_each(
         result.chunks_mut(rows * channels).zip((0..).step_by(rows)),
         |(result, first)| {

@@ -289,6 +289,7 @@ macro_rules! export_operators {
             // The shim asks for each operator once, as the library loads.
             if index == 0 {
                 $crate::cpu::count_forks();
+                $crate::cpu::end_threads_before_forks();
             }
             operator(index).map(|operator| *info = operator.into()).is_some()
         }

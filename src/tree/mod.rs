@@ -218,7 +218,7 @@ fn build_on_cpu<T: Real>(
     ids: &mut Tensor,
 ) -> Result<()> {
     let (points, cloud) = (tree.points, tree.points.on_cpu::<T>()?);
-    let (workers, key_bits) = (Workers::new(points.count > 4096)?, key_bits(points.count));
+    let (workers, key_bits) = (Workers::new(points.count > 4096), key_bits(points.count));
     let (frame, splitters) = curve::fit(cloud, points.count);
     let curve = Curve::new(frame, &splitters, key_bits);
     let keys = bucket_sort::cpu::keys(&workers, points.count, &|indices, keys| {

@@ -151,7 +151,7 @@ fn gather_on_cpu<T: Real>(points: &Cloud, ids: Option<&[u32]>, all: &mut [u32]) 
     let (records, items) = all[..words(points)].split_at_mut(sections(points).0);
     let records: &mut [Record<T>] = bytemuck::cast_slice_mut(records);
     let items: &mut [i64] = bytemuck::cast_slice_mut(items);
-    let (cloud, count, workers) = (points.on_cpu::<T>()?, points.count, workers(points.count)?);
+    let (cloud, count, workers) = (points.on_cpu::<T>()?, points.count, workers(points.count));
     let id_at = |slot: usize| ids.map_or(slot as u32, |ids| ids[slot.min(count - 1)]);
     records[count..].fill([T::zero(); 4]);
     workers.for_each(records[..count].chunks_mut(CHUNK).enumerate(), |(chunk, records)| {

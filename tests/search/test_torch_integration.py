@@ -5,11 +5,13 @@ import torch
 
 from spatial_hash import HashGrid, edge_index, gather, radius_knn, radius_search
 from support import (
+    assert_identical,
     assert_same,
     needs_torchscript,
     run_in_forked_worker,
     run_python,
     run_saved_script,
+    threads,
 )
 
 ops = torch.ops.spatial_hash
@@ -151,6 +153,36 @@ def test_a_first_import_in_a_fork_whose_parent_ran_torchs_threads():
             os._exit(0)
         os.wait()"""
     assert run_python("-c", program) == "299998\n"
+
+
+def test_torch_still_runs_in_a_fork_after_a_search():
+    program = """if True:
+        import os, signal, numpy, torch, spatial_hash
+        torch.set_num_threads(2)
+        line = torch.from_numpy(numpy.arange(100_000.0)[:, None])
+        for _ in range(2):
+            spatial_hash.radius_search(line, 1.5)
+            if os.fork() == 0:
+                signal.alarm(60)
+                print(int(line.add(1).max()), flush=True)
+                os._exit(0)
+            os.wait()"""
+    assert run_python("-c", program) == "100000\n" * 2
+
+
+def test_all_threads_flush_denormals_as_the_caller_does():
+    points = torch.rand(20_000, 3) * 2e-18
+    # Threads take over the setting as they start, so these start first.
+    with threads(2):
+        radius_search(points, 1.1e-19)
+    torch.set_flush_denormal(True)
+    try:
+        with threads(1):
+            expected = radius_search(points, 1.1e-19)
+        with threads(2):
+            assert_identical(radius_search(points, 1.1e-19), expected)
+    finally:
+        torch.set_flush_denormal(False)
 
 
 def test_forked_worker():

@@ -81,7 +81,7 @@ fn sort_by_bucket<T: Real>(
 ) -> Result<()> {
     let cells_per_unit = cells_per_unit::<T>(radius);
     if points.device == Device::Cpu {
-        let (workers, cloud) = (cpu::workers(points.count)?, points.on_cpu::<T>()?);
+        let (workers, cloud) = (cpu::workers(points.count), points.on_cpu::<T>()?);
         let keys = cpu::keys(&workers, points.count, &|rows, keys| {
             for (row, key) in rows.zip(keys) {
                 *key = items.buckets_of(row).of_point(cloud.point(row), cells_per_unit);

@@ -176,7 +176,7 @@ fn check_on_cpu<T: Real>(table: &Table, items: Items) -> Result<u64> {
     let (faults, balance) = (AtomicU64::new(0), AtomicU64::new(0));
     let cells_per_unit = T::of(table.cells_per_unit);
     let chunks = records.records[..records.count].chunks(CHUNK).enumerate();
-    workers(records.count)?.for_each(chunks, |(chunk, own)| {
+    workers(records.count).for_each(chunks, |(chunk, own)| {
         let (mut fault, mut sum) = (0, 0u64);
         for (slot, record) in ((chunk * CHUNK) as u32..).zip(own) {
             let (index, point) = (index_of(record), point_of(record));

@@ -109,7 +109,7 @@ where
         .zip(keys.as_mut_slice::<Key>()?.chunks_mut(CHUNK * corners * dims))
         .zip(mask.as_mut_slice::<u8>()?.chunks_mut(CHUNK * corners))
         .zip(weights.as_mut_slice::<T>()?.chunks_mut(CHUNK * corners));
-    Workers::new(points.len() > 2 * CHUNK * dims)?.for_each(
+    Workers::new(points.len() > 2 * CHUNK * dims).for_each(
         tasks,
         |(((points, keys), mask), weights)| {
             let mut places = keys.chunks_exact_mut(dims).zip(mask).zip(weights);
@@ -162,7 +162,7 @@ fn slopes_on_cpu<T: Real>(points: &Values, gradient: &Tensor, result: &mut Tenso
     let tasks = (points.chunks(CHUNK * dims))
         .zip(gradient.as_slice::<T>()?.chunks(CHUNK * corners))
         .zip(result.as_mut_slice::<T>()?.chunks_mut(CHUNK * dims));
-    Workers::new(points.len() > 2 * CHUNK * dims)?.for_each(
+    Workers::new(points.len() > 2 * CHUNK * dims).for_each(
         tasks,
         |((points, gradient), result)| {
             let rows = points.chunks_exact(dims).zip(gradient.chunks_exact(corners));

@@ -59,7 +59,7 @@ fn rows_needed_on_cpu(map: &Map, keys: &Keys, mask: &Mask, indices: &[i32]) -> R
             key_pieces: map.layout.format.bytes() / 2,
         };
         let blocks = indices.chunks(BLOCK).zip((0..).step_by(BLOCK));
-        Workers::new(refused > 2 * BLOCK)?.for_each(blocks, |(rows, start)| {
+        Workers::new(refused > 2 * BLOCK).for_each(blocks, |(rows, start)| {
             let added =
                 rows.iter().zip(start..).filter(|&(&row, at)| row < 0 && counts(at) && set.add(at));
             distinct.fetch_add(added.count() as u32, Relaxed);

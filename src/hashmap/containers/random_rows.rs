@@ -129,7 +129,7 @@ fn on_cpu(
     let keys = keys.f_index_select(0, &rows)?.f_to_kind(Kind::Int64)?;
     let mut values = empty(&[rows.numel(), columns], Kind::Double, Device::Cpu)?;
     let (workers, share) =
-        (Workers::new(values.numel() > 1 << 13)?, (1usize << 11).div_ceil(columns));
+        (Workers::new(values.numel() > 1 << 13), (1usize << 11).div_ceil(columns));
     let tasks = values.as_mut_slice::<f64>()?.chunks_mut(share * columns);
     workers.for_each(
         tasks.zip(keys.as_slice::<u64>()?.chunks(share * key_dim)),

@@ -53,20 +53,31 @@ impl Compare for Scalar {
     }
 }
 
+/// The comparison that is better than `Scalar`, if the processor has one.
+#[cfg(target_arch = "x86_64")]
+pub fn best() -> Option<avx2::Avx2> {
+    avx2::Avx2::detect()
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub fn best() -> Option<std::convert::Infallible> {
+    None
+}
+
 /// Evaluates `$body`, compiled for the best `Compare` that the processor has. Code that it calls
 /// must be inlined to share in that.
 macro_rules! with_compare {
     (|$compare:ident| $body:expr) => {
-        'done: {
+        match crate::hashmap::cpu::bucket_scan::best() {
             #[cfg(target_arch = "x86_64")]
-            if let Some($compare) = crate::hashmap::cpu::bucket_scan::avx2::Avx2::detect() {
-                break 'done $compare.run(
-                    #[inline(always)]
-                    || $body,
-                );
+            Some($compare) => $compare.run(
+                #[inline(always)]
+                || $body,
+            ),
+            _ => {
+                let $compare = crate::hashmap::cpu::bucket_scan::Scalar;
+                $body
             }
-            let $compare = crate::hashmap::cpu::bucket_scan::Scalar;
-            $body
         }
     };
 }
@@ -77,6 +88,7 @@ pub mod avx2 {
     use std::arch::x86_64::*;
 
     use super::{Compare, Digest, SLAB_WORDS, VALUE_MASK};
+    use crate::cpu::{Vectors, with_vectors};
 
     /// Proof that the processor has AVX2, BMI1 and POPCNT.
     #[derive(Clone, Copy)]
@@ -84,10 +96,8 @@ pub mod avx2 {
 
     impl Avx2 {
         pub fn detect() -> Option<Self> {
-            (is_x86_feature_detected!("avx2")
-                && is_x86_feature_detected!("bmi1")
-                && is_x86_feature_detected!("popcnt"))
-            .then_some(Self(()))
+            (with_vectors(Vectors::has_avx2) && is_x86_feature_detected!("bmi1"))
+                .then_some(Self(()))
         }
 
         pub fn run<T>(self, work: impl FnOnce() -> T) -> T {

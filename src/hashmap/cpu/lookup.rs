@@ -53,7 +53,7 @@ impl<'a> Finder<'a> {
     }
 }
 
-fn workers_for(key_count: usize) -> Result<Workers> {
+fn workers_for(key_count: usize) -> Workers {
     Workers::new(key_count >= 4 * TASK)
 }
 
@@ -61,7 +61,7 @@ pub fn find(map: &Map, keys: &Keys, indices: &mut [u32], found: &mut [u8]) -> Re
     let (finder, key_bytes) = (Finder::new(map)?, map.layout.format.bytes());
     let tasks = keys.tensor.as_slice::<u8>()?.chunks(TASK * key_bytes);
     let tasks = tasks.zip(indices.chunks_mut(TASK).zip(found.chunks_mut(TASK)));
-    workers_for(keys.count)?.for_each(tasks, |(keys, (rows, found))| {
+    workers_for(keys.count).for_each(tasks, |(keys, (rows, found))| {
         let digests = &mut [Digest::default(); BLOCK];
         for (keys, rows) in keys.chunks(BLOCK * key_bytes).zip(rows.chunks_mut(BLOCK)) {
             finder.find(keys, digests, rows);
@@ -80,7 +80,7 @@ pub fn find_neighbors(map: &Map, keys: &Keys, offsets: &Keys, rows: &mut Tensor)
         _ => Sums::writer::<i64>(format.dim),
     };
     let (finder, rows) = (Finder::new(map)?, rows.as_mut_slice::<u32>()?);
-    workers_for(rows.len())?.for_each(rows.chunks_mut(TASK).enumerate(), |(task, rows)| {
+    workers_for(rows.len()).for_each(rows.chunks_mut(TASK).enumerate(), |(task, rows)| {
         let (storage, digests) =
             (&mut [0u64; BLOCK * MAX_KEY_DIM], &mut [Digest::default(); BLOCK]);
         let shifted = bytemuck::cast_slice_mut(storage);

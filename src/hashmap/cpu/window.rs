@@ -70,7 +70,7 @@ pub struct Windows {
 impl Windows {
     /// With the threads for a crew that has a seat for each part. Fewer than `fewest_parts` are one.
     pub fn new(layout: &Layout, count: usize, fewest_parts: usize) -> Result<(Self, Workers)> {
-        let workers = Workers::new(count >= 4 * KEYS_FOR_A_THREAD)?;
+        let workers = Workers::new(count >= 4 * KEYS_FOR_A_THREAD);
         let parts = workers.count().min(count / KEYS_FOR_A_THREAD).min(MAX_PARTS);
         let parts = if parts < fewest_parts { 1 } else { parts };
         let stretches = count.div_ceil(parts * STRETCH).max(1) * parts;

@@ -74,7 +74,7 @@ pub fn sample<T: Real>(job: &Job, result: &mut Tensor) -> Result<()> {
     });
     let is_large = count.saturating_mul(share) > 1 << 18;
     let (between, within) =
-        (Workers::new(is_large && job.items > 1)?, Workers::new(is_large && job.items == 1)?);
+        (Workers::new(is_large && job.items > 1), Workers::new(is_large && job.items == 1));
     between.for_each(rows.filter(|row| !row.1.is_empty()), |(item, row)| {
         let (ids, range) = match groups {
             Some((ids, starts)) => (Some(ids), starts[item]..starts[item + 1]),

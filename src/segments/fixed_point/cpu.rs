@@ -84,7 +84,7 @@ fn sum_shares<const CHANNELS: usize>(
     counts: Option<&mut [u32]>,
     stored: Option<&Stored>,
 ) -> Result<()> {
-    let workers = Workers::new(index.length > 1 << 14)?;
+    let workers = Workers::new(index.length > 1 << 14);
     let turns = index.limit.div_ceil(workers.count() * CACHED_ROWS).min(MAX_TURNS);
     let share = index.limit.div_ceil(workers.count() * turns);
     let (buffer, sources) = match stored {

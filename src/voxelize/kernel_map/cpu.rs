@@ -83,7 +83,7 @@ fn find_neighbors(voxels: &Numbering, window: &Window) -> Result<Vec<Vec<Pair>>>
     let (share, centre) = (TASK.div_ceil(half + 1), half as u32);
     let mut lists = filled(count.div_ceil(share), Vec::new());
     let tasks = lists.iter_mut().zip(voxels.keys.chunks(share)).zip((0..).step_by(share));
-    Workers::new(count > 2 * share)?.for_each(tasks, |((list, keys), first)| {
+    Workers::new(count > 2 * share).for_each(tasks, |((list, keys), first)| {
         let mut pairs = Vec::new();
         let mut look_up = |keys: &[Key], askers: &[[u32; 2]]| {
             make_room(&mut pairs, 2 * keys.len());
@@ -176,7 +176,7 @@ fn place(lists: &[Vec<Pair>], taps: usize, outputs: usize) -> Result<(Vec<u32>, 
     let (starts, [inputs, outputs]): (Vec<u32>, _) = (starts.collect(), &mut pairs);
     let (inputs, outputs) =
         (atomic_u32(inputs.as_mut_slice()?), atomic_u32(outputs.as_mut_slice()?));
-    Workers::new(inputs.len() > 4 * TASK)?.for_each(lists.iter(), |list| {
+    Workers::new(inputs.len() > 4 * TASK).for_each(lists.iter(), |list| {
         for pair in list {
             let [bits, before] = words[word(pair)];
             let below = (bits & !(!0 << (pair.output % 32))).count_ones();

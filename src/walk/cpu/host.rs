@@ -68,7 +68,7 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
         let tests_each = tests_each || space.is_some() || !point_radii.is_empty();
         let source = walk.source.on_cpu(walk.ball)?;
         let mut host = Self {
-            workers: Workers::new(false)?,
+            workers: Workers::new(false),
             must_filter: tests_each || !records.items.is_empty(),
             tests_each,
             cap: usize::MAX,
@@ -92,7 +92,7 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
         };
         let views = || (0..count).map(|at| host.views(&host.query_at(at)) as usize).sum::<usize>();
         let is_large = count > 1024 || count * host.records.count > 1 << 22;
-        host.workers = Workers::new(is_large || (host.has_views && views() > 512))?;
+        host.workers = Workers::new(is_large || (host.has_views && views() > 512));
         Ok(host)
     }
 

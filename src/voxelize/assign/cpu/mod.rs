@@ -23,9 +23,10 @@ const PIECE: usize = 8 * BLOCK;
 pub fn assign<T: Coordinate>(task: &Task) -> Result<Assigned> {
     let (points, canvas, dims) = (task.points.on_cpu::<T>()?, task.canvas, task.points.dims);
     let (count, mut inverse) = (task.points.count, task.ints(task.points.count)?);
-    let (workers, numbers) = (Workers::new(count >= 2 * STRETCH)?, inverse.as_mut_slice::<u32>()?);
-    // Each further stretch is another table to look in, which a small cloud does not repay.
-    let most = (count / (8 * STRETCH)).max(4);
+    let (workers, numbers) = (Workers::new(count >= 2 * STRETCH), inverse.as_mut_slice::<u32>()?);
+    // Each further stretch is another table to look in, which a small cloud does not repay. With
+    // very many threads, those looks would take longer than the numbering.
+    let most = (count / (8 * STRETCH)).max(4).min((8 * workers.count()).isqrt());
     let length = count.div_ceil(workers.count().min(most)).max(STRETCH);
     let mut stretches: Vec<_> = (0..count.div_ceil(length)).map(|_| Stretch::default()).collect();
     let tasks = stretches.iter_mut().zip(numbers.chunks_mut(length)).zip((0..).step_by(length));
