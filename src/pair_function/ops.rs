@@ -32,6 +32,18 @@ impl<V: Copy + Default> File<V> {
         let spare = Box::new(Register([V::default(); BLOCK]));
         Self { all: vec![spare.clone(); count], spare }
     }
+
+    #[inline(always)]
+    pub fn three_from(&mut self, first: usize) -> [&mut [V; BLOCK]; 3] {
+        self.all[first..].first_chunk_mut().expect("there are three").each_mut().map(|it| &mut it.0)
+    }
+
+    #[inline(always)]
+    pub fn combine(&mut self, [a, b, c]: [usize; 3], to: usize, value: impl Fn(V, V, V) -> V) {
+        let (a, b, c) = (&self.all[a].0, &self.all[b].0, &self.all[c].0);
+        fill_block(&mut self.spare.0, |pair| value(a[pair], b[pair], c[pair]));
+        std::mem::swap(&mut self.all[to], &mut self.spare);
+    }
 }
 
 impl<V> Index<usize> for File<V> {

@@ -97,8 +97,8 @@ pub mod avx2 {
     #[inline]
     #[target_feature(enable = "avx2")]
     pub fn sum<T: Real>(terms: &[[T; 8]], count: usize) -> T {
-        let numbers = (0..).step_by(8).map(|first| (count - first) as i32);
         if size_of::<T>() == 8 {
+            let numbers = (0..).step_by(8).map(|first| (count - first) as i32);
             let (places, mut sums) = ([[0i64, 1, 2, 3], [4, 5, 6, 7]], [_mm256_setzero_pd(); 2]);
             for (&terms, left) in terms.iter().zip(numbers) {
                 let halves: [__m256d; 2] = cast(terms);
@@ -113,10 +113,14 @@ pub mod avx2 {
             let [even, odd]: [T; 2] = cast(_mm_add_pd(low, high));
             return even + odd;
         }
+        let (whole, rest) = terms.split_at(count / 8);
         let mut sums = _mm256_setzero_ps();
-        for (&terms, left) in terms.iter().zip(numbers) {
-            let counts =
-                _mm256_cmpgt_epi32(_mm256_set1_epi32(left), cast([0, 1, 2, 3, 4, 5, 6, 7]));
+        for &terms in whole {
+            sums = _mm256_add_ps(sums, cast(terms));
+        }
+        if let Some(&terms) = rest.first() {
+            let left = _mm256_set1_epi32((count % 8) as i32);
+            let counts = _mm256_cmpgt_epi32(left, cast([0, 1, 2, 3, 4, 5, 6, 7]));
             sums = _mm256_add_ps(sums, _mm256_and_ps(cast(terms), cast(counts)));
         }
         let four = _mm_add_ps(_mm256_castps256_ps128(sums), _mm256_extractf128_ps::<1>(sums));

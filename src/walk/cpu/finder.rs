@@ -40,7 +40,7 @@ impl<'a, T: Coordinate> Finder<'a, T> {
     }
 
     /// For another task, which ends at the position `end`.
-    pub(super) fn restart(&mut self, end: usize) {
+    pub fn restart(&mut self, end: usize) {
         (self.end, self.decided, self.noted) = (end, 0..0, None);
     }
 

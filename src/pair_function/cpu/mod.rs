@@ -1,11 +1,15 @@
 //! The sink that interprets a pass: one operation at a time, over a block of pairs.
 
+mod steps;
+
+use std::array::from_fn;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Result, anyhow};
 use bytemuck::Pod;
 
+use self::steps::{Action, Step};
 use super::graph::*;
 use super::ops::{BLOCK, File, Op, Registers, Type};
 use super::plan::{Pass, Reduce};
@@ -13,8 +17,10 @@ use super::tables::{HostTables, Tables};
 use crate::cpu::{LANES, Scattered, Vectors, make_room, prefetch, prefetch_row, with_vectors};
 use crate::points::Real;
 use crate::torch::IndexError;
-use crate::walk::cpu::{Coordinate, HostWalk, Query};
+use crate::walk::cpu::{Coordinate, Finder, HostWalk, Query};
 use crate::walk::{Source, Space, Walk};
+
+pub use steps::Steps;
 
 /// Queries are shared out in at most this many groups, whatever the number of threads. Each has its
 /// own sums of the parameters, and all of those hold at most `MAX_GROUP_SUMS` numbers.
@@ -22,60 +28,6 @@ const MAX_GROUPS: usize = 256;
 const MAX_GROUP_SUMS: usize = 1 << 21;
 /// The pairs of a block. The loops over one query's take whole vectors, and so run past them.
 const CAPACITY: usize = BLOCK - LANES;
-
-/// A pass with a register for each node.
-pub struct Steps {
-    registers: Vec<usize>,
-    /// Of reals, and of integers.
-    counts: [usize; 2],
-    /// The tables of reals whose rows are read for the other end and for the query, and those that are written.
-    gathered: Vec<Table>,
-    own: Vec<Table>,
-    written: Vec<Table>,
-}
-
-impl Steps {
-    pub fn of(pass: &Pass) -> Self {
-        let mut last_use: Vec<usize> = (0..pass.nodes.len()).collect();
-        for (id, node) in pass.nodes.iter().enumerate() {
-            node.inputs().iter().for_each(|&input| last_use[input as usize] = id);
-        }
-        let addresses = pass
-            .outputs
-            .iter()
-            .filter_map(|it| if let (_, At::Computed(id)) = it.0 { Some(id) } else { None });
-        for kept in pass.outputs.iter().map(|it| it.1).chain(addresses).chain(pass.pair_id) {
-            last_use[kept as usize] = usize::MAX;
-        }
-        let (mut registers, mut counts, mut free) = (vec![], [0; 2], [vec![], vec![]]);
-        for (id, node) in pass.nodes.iter().enumerate() {
-            let file = node.gives() as usize;
-            registers.push(free[file].pop().unwrap_or_else(|| {
-                counts[file] += 1;
-                counts[file] - 1
-            }));
-            for input in node.inputs().iter().map(|&input| input as usize) {
-                if last_use[input] == id {
-                    last_use[input] = usize::MAX;
-                    free[pass.nodes[input].gives() as usize].push(registers[input]);
-                }
-            }
-        }
-        let read_for = |end: End| {
-            let reads = |table, node: &Node| matches!(*node, Node::Read((of, At::Row(at, _))) if of == table && at == end);
-            (0..INTEGERS).filter(|&table| pass.nodes.iter().any(|it| reads(table, it))).collect()
-        };
-        let is_written =
-            |table| pass.outputs.iter().any(|it| matches!(it.0, (of, At::Row(..)) if of == table));
-        Self {
-            registers,
-            counts,
-            gathered: read_for(End::Other),
-            own: read_for(End::Own),
-            written: (0..FIELDS).filter(|&table| is_written(table)).collect(),
-        }
-    }
-}
 
 /// `W` is the walk's type, which in a periodic box may be wider than the function's `T`.
 pub fn run<W: Coordinate, T: Real>(
@@ -89,14 +41,22 @@ pub fn run<W: Coordinate, T: Real>(
     let groups = (walk.count / 64).min(MAX_GROUP_SUMS / length.max(1)).clamp(1, MAX_GROUPS);
     let mut sums = vec![vec![]; groups];
     let is_bad = AtomicBool::new(false);
-    walk.workers.for_each(sums.iter_mut().enumerate(), |(group, sums)| {
-        make_room(sums, length);
-        sums.resize(length, 0.0);
-        let mut block = Block::new(pass, &tables, sums);
-        let positions = walk.count * group / groups..walk.count * (group + 1) / groups;
-        block.take_all(&walk, positions);
-        is_bad.fetch_or(block.met_bad_index, Relaxed);
-    });
+    let start = || (Block::new(pass, &tables), walk.finder(0));
+    walk.workers.for_each_with(
+        sums.iter_mut().enumerate(),
+        start,
+        |(block, finder), (group, sums)| {
+            make_room(&mut block.param_sums, length);
+            block.param_sums.resize(length, 0.0);
+            block.take_all(
+                &walk,
+                finder,
+                walk.count * group / groups..walk.count * (group + 1) / groups,
+            );
+            *sums = std::mem::take(&mut block.param_sums);
+            is_bad.fetch_or(block.met_bad_index, Relaxed);
+        },
+    );
     if is_bad.into_inner() {
         return Err(IndexError(anyhow!(
             "the function's indices must be in range, and its integer divisors not 0"
@@ -107,6 +67,18 @@ pub fn run<W: Coordinate, T: Real>(
         *param = T::of(sums.iter().map(|sums| sums[place]).sum());
     }
     Ok(())
+}
+
+/// Gives `take` each eight of the numbers, and the place of the first. The last one fills up the rest.
+#[inline(always)]
+fn in_eights(numbers: &[u32], mut take: impl FnMut(usize, &[u32; 8])) {
+    let (eights, rest) = numbers.as_chunks();
+    for (number, eight) in eights.iter().enumerate() {
+        take(8 * number, eight);
+    }
+    if let Some(last) = rest.len().checked_sub(1) {
+        take(8 * eights.len(), &from_fn(|i| rest[i.min(last)]));
+    }
 }
 
 /// The pairs of one query within a block.
@@ -166,10 +138,9 @@ struct Block<'a, T> {
     pass: &'a Pass,
     steps: &'a Steps,
     tables: &'a HostTables<'a, T>,
-    param_sums: &'a mut [f64],
+    param_sums: Vec<f64>,
     registers: Registers<T>,
     count: usize,
-    offsets: [[T; BLOCK]; 3],
     shifts: [[i32; BLOCK]; 3],
     others: [u32; BLOCK],
     segments: Vec<Segment>,
@@ -177,27 +148,33 @@ struct Block<'a, T> {
 }
 
 impl<'a, T: Real> Block<'a, T> {
-    fn new(pass: &'a Pass, tables: &'a HostTables<T>, param_sums: &'a mut [f64]) -> Self {
+    fn new(pass: &'a Pass, tables: &'a HostTables<T>) -> Self {
         let steps = pass.on_cpu();
         let [reals, integers] = steps.counts;
-        Self {
+        let mut block = Self {
             pass,
             steps,
             tables,
-            param_sums,
+            param_sums: vec![],
             registers: Registers { reals: File::new(reals), integers: File::new(integers) },
             count: 0,
-            offsets: [[T::zero(); BLOCK]; 3],
             shifts: [[0; BLOCK]; 3],
             others: [0; BLOCK],
             segments: vec![],
             met_bad_index: false,
-        }
+        };
+        block.run(&steps.once);
+        block
     }
 
-    fn take_all<W: Coordinate>(&mut self, walk: &HostWalk<W>, positions: Range<usize>) {
+    fn take_all<W: Coordinate>(
+        &mut self,
+        walk: &HostWalk<W>,
+        finder: &mut Finder<W>,
+        positions: Range<usize>,
+    ) {
         let needs_shifts = self.pass.nodes.iter().any(|node| matches!(node, Node::Shift(_)));
-        let mut finder = walk.finder(positions.end);
+        finder.restart(positions.end);
         for position in positions {
             let (query, mut starts_row) = (walk.query_at(position), true);
             finder.visit(&query, |view, mut slots| {
@@ -233,18 +210,25 @@ impl<'a, T: Real> Block<'a, T> {
         needs_shifts: bool,
     ) {
         let pairs = self.count..self.count + slots.len();
-        let (records, centre, last) = (walk.records.records, query.point, slots.len() - 1);
-        for first in (0..slots.len()).step_by(8) {
-            let rows = std::array::from_fn(|i| &records[slots[last.min(first + i)] as usize]);
-            let ((offsets, others), place) = (vectors.unpack(rows, centre), pairs.start + first);
-            // The compiler would take a conversion to the same type apart into single numbers.
-            let offsets: [[T; 8]; 3] = bytemuck::try_cast(offsets)
-                .unwrap_or_else(|_| offsets.map(|it| it.map(|it| T::of(it.widened()))));
-            self.offsets[0][place..][..8].copy_from_slice(&offsets[0]);
-            self.offsets[1][place..][..8].copy_from_slice(&offsets[1]);
-            self.offsets[2][place..][..8].copy_from_slice(&offsets[2]);
-            self.others[place..][..8].copy_from_slice(&others);
-        }
+        let (records, centre) = (walk.records.records, query.point);
+        let [x, y, z] = self.registers.reals.three_from(0);
+        let others = &mut self.others;
+        in_eights(
+            slots,
+            #[inline(always)]
+            |first, slots| {
+                let rows = from_fn(|i| &records[slots[i] as usize]);
+                let ((offsets, indices), place) =
+                    (vectors.unpack(rows, centre), pairs.start + first);
+                // The compiler would take a conversion to the same type apart into single numbers.
+                let offsets: [[T; 8]; 3] = bytemuck::try_cast(offsets)
+                    .unwrap_or_else(|_| offsets.map(|it| it.map(|it| T::of(it.widened()))));
+                x[place..][..8].copy_from_slice(&offsets[0]);
+                y[place..][..8].copy_from_slice(&offsets[1]);
+                z[place..][..8].copy_from_slice(&offsets[2]);
+                others[place..][..8].copy_from_slice(&indices);
+            },
+        );
         // Rows are in the caller's order, so each is at a random place.
         for &table in &self.steps.gathered {
             let (all, width) = (self.tables.reals[table], self.pass.widths[table]);
@@ -268,13 +252,31 @@ impl<'a, T: Real> Block<'a, T> {
     }
 
     #[inline(never)]
-    fn flush(&mut self) {
+    fn run(&mut self, steps: &[Step]) {
         with_vectors(
             #[inline(always)]
             |vectors| {
-                for (&node, &to) in self.pass.nodes.iter().zip(&self.steps.registers) {
-                    self.evaluate(node, to);
+                for &Step { action, from, to } in steps {
+                    match action {
+                        Action::Evaluate(node) => self.evaluate(node, from, to),
+                        Action::ReadThree(table, column) => {
+                            self.read_three(vectors, (table, column), to)
+                        }
+                        Action::Fused(first, then) => {
+                            first.run(then, &mut self.registers.reals, from, to)
+                        }
+                    }
                 }
+            },
+        );
+    }
+
+    #[inline(never)]
+    fn flush(&mut self) {
+        self.run(&self.steps.for_each_block);
+        with_vectors(
+            #[inline(always)]
+            |vectors| {
                 for &(place, id) in &self.pass.outputs {
                     self.reduce(vectors, place, self.steps.registers[id as usize]);
                 }
@@ -285,14 +287,36 @@ impl<'a, T: Real> Block<'a, T> {
     }
 
     #[inline(always)]
-    fn evaluate(&mut self, node: Node, to: usize) {
-        let (count, register) = (self.count, |id: Id| self.steps.registers[id as usize]);
-        let Registers { reals, integers } = &mut self.registers;
+    fn read_three(&mut self, vectors: Vectors, (table, column): (Table, u32), to: usize) {
+        let (all, width) = (self.tables.reals[table], self.pass.widths[table]);
+        let Some(&[a, b, c]) = all.last_chunk() else { return };
+        // Loads take four numbers, of which the table's very last three lack one.
+        let (end, all) = ([a, b, c, c], &all[column as usize..]);
+        let [x, y, z] = self.registers.reals.three_from(to);
+        in_eights(
+            &self.others[..self.count],
+            #[inline(always)]
+            |first, others| {
+                let rows = from_fn(|i| {
+                    let start = others[i] as usize * width;
+                    all.get(start..start + 4).and_then(<[T]>::first_chunk).unwrap_or(&end)
+                });
+                let (columns, _) = vectors.unpack(rows, [T::zero(); 3]);
+                x[first..][..8].copy_from_slice(&columns[0]);
+                y[first..][..8].copy_from_slice(&columns[1]);
+                z[first..][..8].copy_from_slice(&columns[2]);
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn evaluate(&mut self, node: Node, from: [usize; 3], to: usize) {
+        let (count, Registers { reals, integers }) = (self.count, &mut self.registers);
         let pairs = Pairs { segments: &self.segments, others: &self.others[..count] };
         match node {
             Node::Number(bits) => reals[to].fill(T::of(f64::from_bits(bits))),
             Node::Integer(value) => integers[to].fill(value),
-            Node::Offset(axis) => reals[to].copy_from_slice(&self.offsets[axis as usize]),
+            Node::Offset(_) => unreachable!("offsets are gathered into their registers"),
             Node::Shift(axis) => integers[to]
                 .iter_mut()
                 .zip(self.shifts[axis as usize])
@@ -303,7 +327,7 @@ impl<'a, T: Real> Block<'a, T> {
             Node::Index(End::Own) => pairs.spread(&mut integers[to], |query| query as i64),
             Node::Read(place @ (table, _)) => {
                 let (width, at) = (self.pass.widths[table], place.1);
-                let address = if let At::Computed(id) = at { Some(register(id)) } else { None };
+                let address = matches!(at, At::Computed(_)).then_some(from[0]);
                 if node.gives() == Type::Real {
                     let places = address.map_or(&[][..], |it| &integers[it]);
                     pairs.read((self.tables.reals[table], width), at, places, &mut reals[to]);
@@ -313,8 +337,7 @@ impl<'a, T: Real> Block<'a, T> {
                     pairs.read((self.tables.integers[table], width), at, places, &mut integers[to]);
                 }
             }
-            Node::Apply(op, arguments) => {
-                let from = [register(arguments[0]), register(arguments[1]), register(arguments[2])];
+            Node::Apply(op, _) => {
                 if op == Op::Checked {
                     let mut both = integers[from[0]][..count].iter().zip(&integers[from[1]]);
                     self.met_bad_index |= both.any(|(index, &size)| !(0..size).contains(index));
