@@ -61,7 +61,7 @@ def run(device: str, sizes: list[int] | None) -> Iterator[Row]:
     box, box_cell = load_cloud("water_box"), load_cloud("water_box.cell")
     if box is None or box_cell is None:
         return
-    for size in sizes or [len(box), 10**5] + [10**6] * (device == "cuda"):
+    for size in sizes or [len(box), 10**5, 10**6]:
         positions, cell = (tensor.to(device) for tensor in tiled(box, box_cell, size))
         assert (
             neighbor_list(positions, CUTOFF, cell).count

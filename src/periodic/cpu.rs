@@ -1,5 +1,6 @@
 //! The sinks that write pairs on the CPU.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use anyhow::Result;
@@ -153,12 +154,12 @@ impl<'a> Host<'a> {
         for pair in pairs {
             // Arithmetic, since a branch on the order would be a coin toss.
             let (j, turns) = (i64::from(pair.j), i64::from(pair.j) < least_kept);
-            let (sign, swap) = (1 - 2 * i32::from(turns), (i ^ j) * i64::from(turns));
+            let swap = (i ^ j) * i64::from(turns);
             for copy in 0..COPIES {
                 let Some(first) = firsts.get_mut(place) else { return place };
-                let (own, other, sign) = if copy == 0 { (i, j, sign) } else { (j, i, -sign) };
+                let (own, other) = if copy == 0 { (i, j) } else { (j, i) };
                 *first = own ^ swap;
-                out.put(place, other ^ swap, &pair, sign);
+                out.put(place, other ^ swap, &pair, turns != (copy > 0));
                 place += 1;
             }
         }
@@ -237,7 +238,7 @@ impl<'a> Host<'a> {
                 return ranked
                     .in_order()
                     .enumerate()
-                    .for_each(|(place, pair)| out.put(place, pair.j.into(), pair, 1));
+                    .for_each(|(place, pair)| out.put(place, pair.j.into(), pair, false));
             }
             finder.visit(query, |view, slots| {
                 let (view, to) = ((query, view, slots), (&mut *firsts, &mut out));
@@ -251,7 +252,12 @@ impl<'a> Host<'a> {
                 place < firsts.len()
             });
         };
-        self.walk.fill((counted, length.div_ceil(copies)), |_| {}, write)?;
+        let prepare = |row: Range<usize>| {
+            let row = row.start * copies..row.end * copies;
+            firsts.prefetch_row(row.clone());
+            results.prefetch_row(row);
+        };
+        self.walk.fill((counted, length.div_ceil(copies)), prepare, write)?;
         let padding = length.min(counted.pairs * copies)..length;
         // SAFETY: the rows are written, and lie before these.
         let (firsts, mut out) = unsafe { (firsts.row(padding.clone()), results.row(padding)) };
@@ -293,7 +299,7 @@ impl<'a> Host<'a> {
             ranked
                 .in_order()
                 .enumerate()
-                .for_each(|(place, pair)| out.put(place, pair.j as i32, pair, 1));
+                .for_each(|(place, pair)| out.put(place, pair.j as i32, pair, false));
             out.pad_from(found.min(k), -1);
             (count[0], truncated[0]) = (found.min(k) as u32, (found > k).into());
         });
@@ -324,6 +330,13 @@ where
             shifts: Scattered::unwritten(shifts, workers)?,
             vectors: Scattered::unwritten(vectors, workers)?,
         })
+    }
+
+    #[inline(always)]
+    fn prefetch_row(&self, range: Range<usize>) {
+        self.j.prefetch_row(range.clone());
+        self.shifts.prefetch_row(range.clone());
+        self.vectors.prefetch_row(range);
     }
 
     /// # Safety
@@ -359,12 +372,16 @@ impl<J: Copy, T: Real, const D: usize> Row<'_, J, T, D> {
     }
 
     #[inline(always)]
-    fn put(&mut self, place: usize, j: J, pair: &Pair, sign: i32) {
+    fn put(&mut self, place: usize, j: J, pair: &Pair, is_turned: bool) {
+        let (sign, [x, y, z]) = ([1.0, -1.0][usize::from(is_turned)], pair.shift);
         self.j[place] = j;
-        for axis in 0..D {
-            self.shifts[place][axis] = sign * pair.shift[axis];
-            // Adding zero turns -0 into 0.
-            self.vectors[place][axis] = T::of(f64::from(sign) * pair.vector[axis] + 0.0);
+        // Adding zero turns -0 into 0.
+        self.vectors[place] = from_fn(|axis| T::of(sign * pair.vector[axis] + 0.0));
+        // `towards` has just branched on this, and most pairs have no shift.
+        if x | y | z == 0 {
+            self.shifts[place] = [0; D];
+        } else {
+            self.shifts[place] = from_fn(|axis| (1 - 2 * i32::from(is_turned)) * pair.shift[axis]);
         }
     }
 

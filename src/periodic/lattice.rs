@@ -70,6 +70,12 @@ fn largest(a: Vector) -> f64 {
     a[0].abs().max(a[1].abs().max(a[2].abs()))
 }
 
+/// A whole number that fits, from the low bits of a sum. A cast would check the range.
+#[inline(always)]
+fn whole(number: f64) -> i32 {
+    (number + (3u64 << 51) as f64).to_bits() as i32
+}
+
 /// `shift @ basis`.
 #[inline(always)]
 pub fn offset(basis: &Basis, shift: [impl Into<f64>; 3]) -> Vector {
@@ -147,12 +153,12 @@ impl Atom {
     /// The shift and the vector to `other` in that image.
     #[inline(always)]
     pub fn towards(&self, other: &Neighbor, image: Shift, basis: &Basis) -> (Shift, Vector) {
-        let along = |axis: usize| image[axis] + self.wraps[axis] - other.wraps[axis];
-        let shift = [along(0), along(1), along(2)];
+        let own: Shift = from_fn(|axis| image[axis] + self.wraps[axis]);
         let apart = difference(other.position, self.position);
-        if shift[0] | shift[1] | shift[2] == 0 {
-            return (shift, apart);
+        if own == other.wraps {
+            return ([0; 3], apart);
         }
+        let shift = from_fn(|axis| own[axis] - other.wraps[axis]);
         let offset = offset(basis, shift);
         (shift, [apart[0] + offset[0], apart[1] + offset[1], apart[2] + offset[2]])
     }
@@ -281,26 +287,32 @@ impl Lattice {
     /// The atom at a finite position, and its wrapped position. An error is a kind of fault.
     #[inline(always)]
     pub fn wrap(&self, position: Vector) -> Result<(Atom, Vector), u64> {
-        let mut atom =
-            Atom { position, images: [1; 3], is_lumped: self.is_lumped as u16, ..Atom::default() };
         let (distance, mut shift, mut bound) = (norm(position), [0.0; 3], [0.0; 3]);
-        for row in (0..3).filter(|&row| self.detours[row] > 0.0) {
-            let (fraction, reach) = (dot(position, self.duals[row]), self.reaches[row]);
-            let wraps = fraction.floor();
-            let steps = self.reduction[row].map(|step| wraps * f64::from(step));
-            shift = from_fn(|axis| shift[axis] + steps[axis]);
-            bound = from_fn(|axis| bound[axis] + steps[axis].abs());
-            let length = distance + (wraps.abs() + reach + 1.0) * self.detours[row];
-            if !(largest(bound) <= MAX_WRAPS.into() && length <= self.longest) {
-                return Err(FAR_ATOM);
+        let (mut images, mut home, mut is_near) = ([1; 3], 0, true);
+        // No early exit, so that the rows overlap and all stays in registers.
+        for (row, images) in images.iter_mut().enumerate() {
+            if self.detours[row] > 0.0 {
+                let (fraction, reach) = (dot(position, self.duals[row]), self.reaches[row]);
+                let wraps = fraction.floor();
+                let steps: Vector = from_fn(|axis| wraps * f64::from(self.reduction[row][axis]));
+                shift = from_fn(|axis| shift[axis] + steps[axis]);
+                bound = from_fn(|axis| bound[axis] + steps[axis].abs());
+                is_near &=
+                    distance + (wraps.abs() + reach + 1.0) * self.detours[row] <= self.longest;
+                // The other atoms' fractions are from 0 to 1.
+                let before = whole(-(fraction - wraps - reach - 1.0).ceil()).max(0);
+                *images = whole((fraction - wraps + reach).floor())
+                    .wrapping_add(before)
+                    .wrapping_add(1) as u32;
+                home = images.wrapping_mul(home).wrapping_add(before as u32);
             }
-            // The other atoms' fractions are from 0 to 1.
-            let first = (fraction - wraps - reach - 1.0).ceil().min(0.0) as i32;
-            atom.images[row] = ((fraction - wraps + reach).floor() as i32 - first + 1) as u32;
-            atom.home = atom.home * atom.images[row] + first.unsigned_abs();
         }
-        atom.wraps = shift.map(|it| it as i32);
-        atom.is_wrapped = (atom.wraps != [0; 3]).into();
+        if !(is_near && bound.iter().all(|&it| it <= MAX_WRAPS.into())) {
+            return Err(FAR_ATOM);
+        }
+        let wraps = shift.map(whole);
+        let (is_wrapped, is_lumped) = ((wraps != [0; 3]).into(), self.is_lumped as u16);
+        let atom = Atom { position, is_wrapped, is_lumped, wraps, home, images, ..Atom::default() };
         Ok((atom, difference(position, offset(&self.basis, atom.wraps))))
     }
 }

@@ -150,11 +150,7 @@ fn on_cpu<T: Real>(
         if !is_finite(position) {
             return Ok(nowhere);
         }
-        // The baseline has no instruction that rounds.
-        let (mut atom, point) = vectorized(
-            #[inline(always)]
-            || lattice.wrap(position),
-        )?;
+        let (mut atom, point) = lattice.wrap(position)?;
         (atom.lattice, atom.kind) = (number as u32, kind as u32);
         Ok((atom, point))
     };
@@ -163,20 +159,35 @@ fn on_cpu<T: Real>(
     let tasks = atoms.chunks_mut(TASK).zip(wrapped.chunks_mut(TASK * dims)).zip(places);
     workers.for_each(tasks.enumerate(), |(task, ((atoms, wrapped), places))| {
         let mut places = places.chunks_mut(dims);
-        for ((index, atom), wrapped) in (task * TASK..).zip(atoms).zip(wrapped.chunks_mut(dims)) {
-            let (placed, point) = place(index).unwrap_or_else(|kind: u64| {
-                fault.fetch_max(fault_at(kind | of_queries, index), Relaxed);
-                nowhere
-            });
-            *atom = placed;
-            wrapped.copy_from_slice(&point[..dims]);
-            if let Some(place) = places.next() {
-                place
-                    .copy_from_slice(&if placed.is_lumped == 0 { point } else { [0.0; 3] }[..dims]);
-            }
-        }
+        let rows = (task * TASK..).zip(atoms).zip(wrapped.chunks_mut(dims));
+        // The baseline has no instruction that rounds.
+        vectorized(
+            #[inline(always)]
+            || {
+                for ((index, atom), wrapped) in rows {
+                    let (placed, point) = place(index).unwrap_or_else(|kind: u64| {
+                        fault.fetch_max(fault_at(kind | of_queries, index), Relaxed);
+                        nowhere
+                    });
+                    *atom = placed;
+                    write_axes(wrapped, point);
+                    let place = places.next().unwrap_or_default();
+                    write_axes(place, if placed.is_lumped == 0 { point } else { [0.0; 3] });
+                }
+            },
+        );
     });
     Ok(fault.into_inner())
+}
+
+/// A copy of an unknown length would be a call.
+#[inline(always)]
+fn write_axes(to: &mut [f64], point: [f64; 3]) {
+    for (axis, value) in point.into_iter().enumerate() {
+        if let Some(to) = to.get_mut(axis) {
+            *to = value;
+        }
+    }
 }
 
 kernel_struct! {

@@ -140,11 +140,13 @@ impl Numbering {
     }
 
     /// Makes room for `next` more keys. If that means growing, it also does for the rest of a `total`,
-    /// at the rate of new keys among the first `done`, but only so far, since that rate often falls.
+    /// at the rate of new keys among the first `done`, but only so far, since that rate often falls
+    /// unless nearly all keys are new.
     #[inline(always)]
     pub fn expect(&mut self, next: usize, (done, total): (usize, usize)) {
         if !self.has_room(next) {
-            let times = if self.slots.len() < CACHED_SLOTS { 15 } else { 3 };
+            let is_steady = 8 * self.keys.len() > 7 * done;
+            let times = if is_steady || self.slots.len() < CACHED_SLOTS { 15 } else { 3 };
             let rest = (self.keys.len() * (total - done).min(times * done)).checked_div(done);
             self.reserve(next + rest.unwrap_or(total.min(8 * BLOCK)));
         }

@@ -121,14 +121,19 @@ impl<'a, T: Coordinate> Finder<'a, T> {
     #[inline(always)]
     pub(super) fn indices(&mut self, query: &Query<T>) -> Option<&[u32]> {
         let test = self.walk.test(query);
-        self.is_in_trusted_tile(query).then(|| &*self.tile.collect(query, test, Label::Index))
+        self.is_in_trusted_tile(query)
+            .then(|| &*self.tile.collect(query, (test, None), Label::Index).0)
     }
 
     #[inline(always)]
     fn collect_in_tile(&mut self, query: &Query<T>) -> &[u32] {
         let walk = self.walk;
-        let hits = self.tile.collect(query, walk.test(query), Label::Slot);
-        let kept = if walk.trusts_tiles() { hits.len() } else { walk.filter(query, hits) };
+        if walk.trusts_tiles() {
+            return self.tile.collect(query, (walk.test(query), None), Label::Slot).0;
+        }
+        let (hits, has_doubt) =
+            self.tile.collect(query, (walk.test(query), Some(walk.certain)), Label::Slot);
+        let kept = walk.filter_with(query, hits, has_doubt);
         &hits[..kept]
     }
 

@@ -31,7 +31,7 @@ pub struct HostWalk<'a, T> {
     query_radii: &'a [T],
     point_radii: &'a [T],
     largest_point_radius: T,
-    certain: T,
+    pub(super) certain: T,
     exclude: Exclude,
     pub(super) has_views: bool,
     /// Whether some slots within the radius are not neighbours.
@@ -258,6 +258,17 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
     /// Moves the neighbours to the front, and returns their number.
     #[inline(always)]
     pub(super) fn filter(&self, query: &Query<T>, slots: &mut [u32]) -> usize {
+        self.filter_with(query, slots, true)
+    }
+
+    /// Unless it `has_doubt`, no slot's measure is above `certain`.
+    #[inline(always)]
+    pub(super) fn filter_with(
+        &self,
+        query: &Query<T>,
+        slots: &mut [u32],
+        has_doubt: bool,
+    ) -> usize {
         let HostRecords { records, items, .. } = self.records;
         let slots =
             if items.is_empty() { slots } else { retain(slots, |it| items[it] == query.item) };
@@ -274,7 +285,7 @@ impl<'a, T: Coordinate> HostWalk<'a, T> {
             measure <= self.ball.limit_of(query.radius + self.point_radii[index as usize])
         };
         let slots = if self.point_radii.is_empty() { slots } else { retain(slots, is_reached) };
-        let kept = match &self.space {
+        let kept = match self.space.as_ref().filter(|_| has_doubt) {
             Some(space) => space.retain_confirmed(query, (records, self.certain), slots),
             None => slots.len(),
         };

@@ -78,21 +78,28 @@ impl<T: Real> Tile<T> {
     pub fn count(&self, query: &Query<T>, test: Test<T>) -> usize {
         test.specialized(
             #[inline(always)]
-            |vectors, test| self.scan(vectors, (hidden(query), test), None),
+            |vectors, test| self.scan(vectors, (hidden(query), test), None, None).0,
         )
     }
 
+    /// Also returns whether there is a hit with a measure above `certain`.
     #[inline(always)]
-    pub fn collect(&mut self, query: &Query<T>, test: Test<T>, label: Label) -> &mut [u32] {
+    pub fn collect(
+        &mut self,
+        query: &Query<T>,
+        (test, certain): (Test<T>, Option<T>),
+        label: Label,
+    ) -> (&mut [u32], bool) {
         let mut hits = std::mem::take(&mut self.hits);
-        let found = test.specialized(
+        let (found, has_doubt) = test.specialized(
             #[inline(always)]
             |vectors, test| {
-                self.scan(vectors, (hidden(query), test), Some((label, cast_slice_mut(&mut hits))))
+                let list = Some((label, cast_slice_mut(&mut hits)));
+                self.scan(vectors, (hidden(query), test), certain, list)
             },
         );
         self.hits = hits;
-        &mut cast_slice_mut(&mut self.hits)[..found]
+        (&mut cast_slice_mut(&mut self.hits)[..found], has_doubt)
     }
 
     /// Counts the hits, and lists their labels if it is given room.
@@ -101,17 +108,22 @@ impl<T: Real> Tile<T> {
         &self,
         vectors: Vectors,
         (hidden, test): (Range<u32>, Test<T>),
+        certain: Option<T>,
         mut list: Option<(Label, &mut [u32])>,
-    ) -> usize {
+    ) -> (usize, bool) {
         let [x, y, z] = self.axes.each_ref().map(|all| &all[..self.vectors]);
         let [slots, labels] = [Label::Slot, list.as_ref().map_or(Label::Slot, |it| it.0)]
             .map(|label| &self.labels[label as usize][..self.vectors]);
-        let mut found = 0;
+        let (mut found, mut doubtful) = (0, 0);
         for number in 0..x.len() {
             let ([x, y, z], [u, v, w]) = ([&x[number].0, &y[number].0, &z[number].0], test.centre);
-            let mut mask = test.hits::<LANES>(vectors, |i| [x[i] - u, y[i] - v, z[i] - w]);
+            let offset = |i: usize| [x[i] - u, y[i] - v, z[i] - w];
+            let mut mask = test.hits::<LANES>(vectors, offset);
             if !hidden.is_empty() {
                 mask &= vectors.outside(&slots[number].0, hidden.start, hidden.end - hidden.start);
+            }
+            if let Some(limit) = certain {
+                doubtful |= mask & !Test { limit, ..test }.hits::<LANES>(vectors, offset);
             }
             if let Some((_, hits)) = &mut list {
                 let room = hits[found..].first_chunk_mut().expect("a spare vector");
@@ -119,7 +131,7 @@ impl<T: Real> Tile<T> {
             }
             found += mask.count_ones() as usize;
         }
-        found
+        (found, doubtful != 0)
     }
 }
 
