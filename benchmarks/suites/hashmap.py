@@ -80,7 +80,8 @@ def time_peers(name, operation, held, arguments, present):
         from ..peers.open3d_map import Open3DSet
 
         yield "Open3D", *time_operation(Open3DSet(len(keys)), operation, held, keys)
-    if name == "insert, all distinct":
+    # On the CPU it takes fifty times as long as with packed keys.
+    if name == "insert, all distinct" and keys.is_cuda:
         yield "torch.unique(dim=0)", *time_unique(keys, dim=0)
 
 
