@@ -51,6 +51,7 @@ fn programs() -> impl Iterator<Item = cuda::Program> {
     use {cells::Cells, periodic::Periodic, walk::Open};
     (PROGRAMS.iter().copied().copied())
         .chain(walk::cuda::programs::<Cells, Open>())
+        .chain([walk::cuda::fill_options::<Cells, Open>()])
         .chain(walk::cuda::programs::<Cells, Periodic>())
         .chain(walk::cuda::list_programs::<tree::Tree, Open>())
         .chain(search::capped::programs::<Open>())

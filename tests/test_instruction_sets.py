@@ -22,7 +22,10 @@ def results(inputs):
             yield from spatial_hash.voxelize(points, radius, features=points)
             yield weigh(points, radius)
     for backend in ("flat", "slab"):
-        keys, found = (inputs * 12).int(), spatial_hash.HashSet(2000, torch.int32, 3, backend=backend)
+        keys, found = (
+            (inputs * 12).int(),
+            spatial_hash.HashSet(2000, torch.int32, 3, backend=backend),
+        )
         yield from found.insert(keys)
         yield from found.find(keys + 5)
 

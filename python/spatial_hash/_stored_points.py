@@ -114,6 +114,9 @@ class StoredPoints(torch.nn.Module):
         held, storage = self._points, self._storage.get("table")
         if storage is None or self._batch is not None or self._tracked is not None:
             return False
+        # These have no memory of their own, also after the transform that made them.
+        if any(map(torch._C._functorch.is_functorch_wrapped_tensor, (points, held, storage))):
+            return False
         is_alike = held.shape == points.shape and _can_hold(held, points) and not held.is_meta
         return (
             is_alike

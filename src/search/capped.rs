@@ -17,7 +17,7 @@ use crate::walk::{Ball, Exclude, Keeping, MIN_SORTED_QUERIES, Order, Radii, Sour
 
 /// Building a tree costs as much as testing this many candidates for each point.
 const TREE_COST: usize = 16;
-/// One warp takes all of a query's candidates, and over more would hold up the device.
+/// One warp or lane takes all of a query's candidates, and over more would hold up the device.
 const MAX_BUDGET: usize = 1 << 15;
 /// A GPU tests this many pairs in less time than the host takes to queue a tree.
 const FEW_PAIRS: usize = 1 << 27;

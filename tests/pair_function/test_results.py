@@ -79,6 +79,16 @@ def test_every_kind_of_search(device, name, reduce):
     assert_agrees(mixed, scene(name, device), reduce)
 
 
+@pytest.mark.parametrize("width", [3, 4, 8, 17])
+def test_wide_values_and_many_constants(device, width):
+    def function(offset, other, weights):
+        return other * weights - offset[0] * other.flip(0), offset, weights[0] * 3
+
+    points, values = rand(40, 3, device=device), [rand(40, width, device=device)]
+    params = [rand(width, device=device)]
+    assert_agrees(function, {"points": points, "radius": 0.5, "values": values, "params": params})
+
+
 def test_a_large_table_and_deterministic_sums(device):
     arguments = scene("self", device, kinds=9)
     with deterministic():

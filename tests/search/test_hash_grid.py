@@ -163,6 +163,20 @@ def test_builds_inside_and_outside_inference_mode(device):
     assert_same(listed(grid, 0.2), brute_force(points / 2, 0.2))
 
 
+def test_builds_within_and_after_a_function_transform(device):
+    grid, points = HashGrid(), torch.rand(100, 3, device=device)
+
+    def total(moving):
+        for given in (points, points, moving):
+            grid.build(given, 0.2)
+        return grid.search(0.2, return_distances=True, squared=True).distances.sum()
+
+    torch.func.grad(total)(points)
+    for scale in (0.5, 0.7, 0.9):
+        grid.build(points * scale, 0.2)
+        assert_same(listed(grid, 0.2), brute_force(points * scale, 0.2))
+
+
 def through_state_dict(model, device):
     file = io.BytesIO()
     torch.save(model.state_dict(), file)

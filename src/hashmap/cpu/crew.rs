@@ -37,7 +37,10 @@ impl Crew {
         let lead = Local { owner: thread::current().id(), work: Mutex::new(&mut lead_once) };
         let (mut own, mut others) = (0..1, 1..size);
         let seats = std::iter::from_fn(|| if lead.is_here() { own.next() } else { others.next() });
-        workers.for_each(seats, |seat| if seat == 0 { lead.run() } else { crew.help(seat) });
+        workers.for_each(
+            seats.take(size),
+            |seat| if seat == 0 { lead.run() } else { crew.help(seat) },
+        );
         result.expect("the calling thread takes a task")
     }
 

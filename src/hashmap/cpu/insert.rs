@@ -45,7 +45,7 @@ impl Action for Add {
 pub fn insert(map: &Map, keys: &Keys, indices: &mut [u32], inserted: &mut [u8]) -> Result<()> {
     let heap = Heap::new(map)?;
     // Sharing doubles the work, so two threads gain only where one would wait for memory.
-    let fewest_parts = if keys.count < 1 << 17 { 3 } else { 2 };
+    let fewest_parts = if map.layout.capacity < 1 << 17 { 3 } else { 2 };
     let (windows, workers) = Windows::new(&map.layout, keys.count, fewest_parts)?;
     let new_keys = NewKeys::new(map, &heap, keys.count)?;
     let winners = filled(windows.length() / 64, Winners::default());

@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use tch::{Kind, Tensor};
 
 use super::scan::{self, Scans};
-use super::{FULL_WARPS, MANY_WARPS, SpaceOnGpu, option_bits, sink};
+use super::{FULL_WARPS, MANY_WARPS, METRIC_L2, SpaceOnGpu, option_bits, sink};
 use crate::cuda::{DevicePtr, Mailbox, Post, kernel_struct, shared_constants};
 use crate::segments::DeviceRows;
 use crate::torch::{TensorExt, empty, number};
@@ -127,6 +127,12 @@ kernel_struct! {
 
 sink!(Fill, "fill_rows" in "walk/fill.cu", splits: true, starts_early: true);
 
+/// Settings with the bits of `OPTION` that no space's samples have.
+pub const FILL_SAMPLES: &[&[u32]] = &[
+    &[32, METRIC_L2, 0, 0, 0, FILL_SLOTS, 0],
+    &[32, METRIC_L2, 0, 0, 0, FILL_INT64 | FILL_LARGE_POOL, 0],
+];
+
 /// The lengths of a walk's rows, before they are filled. It has splits by query, by task, or both.
 pub struct Counted {
     pub row_splits: Option<Tensor>,
@@ -201,8 +207,9 @@ impl<S: Source, P: Space> Walk<'_, S, P> {
 
         let [mut of_queries, of_tasks] = [&by_query, &by_task]
             .map(|it| it.as_ref().map_or(DevicePtr::NULL, |it| it.1.own_lengths()));
-        // Queries that are split are few, and the whole device counts each.
-        let budget = cap.and_then(|cap| cap.budget).filter(|_| !tasks.are_split);
+        // Queries that are split are few, and the whole device counts each. Nor can a length that
+        // is added up mark its row as open.
+        let budget = cap.and_then(|cap| cap.budget).filter(|_| !tasks.are_split && !adds);
         let counts = cap
             .filter(|_| budget.is_some())
             .map(|cap| Keeping::counting(self.points(), queries, cap.most));

@@ -174,6 +174,11 @@ pub fn list_programs<S: Source, P: Space>() -> [Program; 4] {
     ]
 }
 
+/// The fill's program again, with other samples.
+pub fn fill_options<S: Source, P: Space>() -> Program {
+    Program { samples: driver::FILL_SAMPLES, ..program::<S, P, driver::Fill>() }
+}
+
 /// Those of all this module's sinks.
 pub fn programs<S: Source, P: Space>() -> Vec<Program> {
     let others =
