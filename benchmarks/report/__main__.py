@@ -29,7 +29,7 @@ def rewritten(page: str, machines: Machines) -> str:
 
 def draw_chart(machines: Machines) -> None:
     figure, panels = plt.subplots(1, 2, figsize=(11, 4.2), sharey=True, layout="constrained")
-    for panel, name in zip(panels, ["H100", "CPU"], strict=True):
+    for panel, name in zip(panels, ["GPU", "CPU"], strict=True):
         for place, rows in enumerate(headlines(machines, name == "CPU").values()):
             ratios = speedups(rows)
             colours = ["#2a7ab0" if ratio >= 1 else "#d1793a" for ratio in ratios]

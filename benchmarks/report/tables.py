@@ -130,7 +130,7 @@ def _summary(machines: Machines) -> str:
     for on_cpu in [False, True]:
         for line, rows in zip(body, headlines(machines, on_cpu).values(), strict=True):
             line += [_span(speedups(rows), _speedup), _peers_with_versions(rows)]
-    return _markdown(["job", "H100", "beside", "CPU", "beside"], body)
+    return _markdown(["job", "GPU", "beside", "CPU", "beside"], body)
 
 
 def tables(machines: Machines) -> dict[str, str]:
