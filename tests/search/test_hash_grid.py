@@ -167,8 +167,8 @@ def test_builds_within_and_after_a_function_transform(device):
     grid, points = HashGrid(), torch.rand(100, 3, device=device)
 
     def total(moving):
-        for given in (points, points, moving):
-            grid.build(given, 0.2)
+        for cloud in (points, points, moving):
+            grid.build(cloud, 0.2)
         return grid.search(0.2, return_distances=True, squared=True).distances.sum()
 
     torch.func.grad(total)(points)
