@@ -20,6 +20,8 @@ SUPERSEDED = {
 }
 # Only growth calls these, which an exported program refuses.
 OF_GROWTH = {"_hashmap_rows_needed", "_hashmap_forbid_capture"}
+# A traced build gets fresh tensors instead.
+EAGER_ONLY = {"_hash_grid_rebuild"}
 
 
 def searches(points, batch):
@@ -187,7 +189,7 @@ def test_the_model_calls_every_operator():
     every = {name.split("::")[1] for name in names if name.startswith("spatial_hash::")}
     # What a public operator decomposes into is covered with it.
     every -= {name for name in every if name.endswith("_coded") or name[1:] in every}
-    assert every - called(exported) == SUPERSEDED | OF_GROWTH
+    assert every - called(exported) == SUPERSEDED | OF_GROWTH | EAGER_ONLY
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
