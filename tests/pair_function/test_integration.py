@@ -137,6 +137,10 @@ class Rounded(torch.autograd.Function):
     backward = staticmethod(lambda _, gradient: gradient)
 
 
+class RoundedWithGrad(Rounded):
+    forward = staticmethod(torch.enable_grad()(Rounded.forward))
+
+
 OUTER = torch.ones(3)
 
 
@@ -153,6 +157,8 @@ OUTER = torch.ones(3)
         (torch.func.grad(lambda x: x @ x), "cannot take a derivative itself"),
         (torch.no_grad()(lambda x: x * 2), "cannot use no_grad"),
         (Rounded.apply, "cannot use an autograd.Function"),
+        (RoundedWithGrad.apply, "cannot use an autograd.Function"),
+        (torch.inference_mode()(lambda x: x * 2), "nor inference_mode"),
         (lambda x: x.clone().detach().mul_(2), "one side of a detach"),
         (lambda x: x * torch.tensor([*OUTER]), "closes over"),
         (lambda x: torch.tensor([x[0], x[1]]), "use stack"),

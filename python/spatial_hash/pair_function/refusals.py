@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_leaves
 _OF_AUTOGRAD = {
     "torch._functorch.eager_transforms": "cannot take a derivative itself: take it of the result",
     "torch.autograd.functional": "cannot take a derivative itself: take it of the result",
-    "torch.autograd.function": "cannot use an autograd.Function",
 }
 
 
@@ -37,6 +36,9 @@ def ensure_plain_autograd() -> None:
         if reason := _OF_AUTOGRAD.get(frame.f_globals.get("__name__", "")):
             raise refusal(reason)
         frame = frame.f_back
+    # Both turn forward mode off. In a recent torch, the first leaves no frame to find.
+    if not torch._C._is_fwd_grad_enabled():
+        raise refusal("cannot use an autograd.Function, nor inference_mode")
     if not torch.is_grad_enabled():
         raise refusal("cannot use no_grad: use detach")
 

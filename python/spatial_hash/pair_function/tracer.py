@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import _set_fwd_grad_enabled
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -336,7 +337,7 @@ def _run_traced(
             for it, shape in specs
         ]
     # Only so that turning them off shows.
-    with torch.enable_grad(), NoTensorsInLists(), tracer:
+    with torch.enable_grad(), _set_fwd_grad_enabled(True), NoTensorsInLists(), tracer:
         returned = function(*arguments)
 
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
