@@ -15,5 +15,5 @@ pub use memory::{
 pub use per_process::{PerProcess, count_forks};
 pub use scattered::Scattered;
 pub use team::end_threads_before_forks;
-pub use vectors::{LANES, Vectors, set_lanes, vectorized, with_vectors};
+pub use vectors::{LANES, Vectors, set_lanes, vectorized, whole, with_vectors};
 pub use workers::Workers;

@@ -68,6 +68,12 @@ pub fn set_lanes(mask: u8) -> [u32; 8] {
     SET_LANES[usize::from(mask)]
 }
 
+/// A whole number that fits, from the low bits of a sum. A cast would check the range.
+#[inline(always)]
+pub fn whole(number: f64) -> i32 {
+    (number + (3u64 << 51) as f64).to_bits() as i32
+}
+
 #[inline(always)]
 fn mask_of(lanes: usize, is_set: impl Fn(usize) -> bool) -> u32 {
     (0..lanes).fold(0, |mask, lane| mask | u32::from(is_set(lane)) << lane)

@@ -373,16 +373,11 @@ impl<J: Copy, T: Real, const D: usize> Row<'_, J, T, D> {
 
     #[inline(always)]
     fn put(&mut self, place: usize, j: J, pair: &Pair, is_turned: bool) {
-        let (sign, [x, y, z]) = ([1.0, -1.0][usize::from(is_turned)], pair.shift);
+        let sign = 1 - 2 * i32::from(is_turned);
         self.j[place] = j;
+        self.shifts[place] = from_fn(|axis| sign * pair.shift[axis]);
         // Adding zero turns -0 into 0.
-        self.vectors[place] = from_fn(|axis| T::of(sign * pair.vector[axis] + 0.0));
-        // `towards` has just branched on this, and most pairs have no shift.
-        if x | y | z == 0 {
-            self.shifts[place] = [0; D];
-        } else {
-            self.shifts[place] = from_fn(|axis| (1 - 2 * i32::from(is_turned)) * pair.shift[axis]);
-        }
+        self.vectors[place] = from_fn(|axis| T::of(f64::from(sign) * pair.vector[axis] + 0.0));
     }
 
     fn pad_from(&mut self, place: usize, j: J) {

@@ -8,6 +8,7 @@ use std::array::from_fn;
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::cpu::whole;
 use crate::cuda::{kernel_struct, shared_constants};
 use crate::points::is_finite;
 
@@ -68,12 +69,6 @@ fn norm(a: Vector) -> f64 {
 
 fn largest(a: Vector) -> f64 {
     a[0].abs().max(a[1].abs().max(a[2].abs()))
-}
-
-/// A whole number that fits, from the low bits of a sum. A cast would check the range.
-#[inline(always)]
-fn whole(number: f64) -> i32 {
-    (number + (3u64 << 51) as f64).to_bits() as i32
 }
 
 /// `shift @ basis`.

@@ -33,11 +33,7 @@ pub fn erase(map: &Map, keys: &Keys, erased: &mut [u8]) -> Result<()> {
             let window = windows.deal(crew, layout, keys, None)?;
             window.serve(&mut table, Owners::of_map(map, keys)?, Remove, u32::MAX);
 
-            let flags = erased[range].chunks_mut(window.stretch_length);
-            let tasks = window.stretches.iter().zip(flags).map(|(stretch, flags)| {
-                count += stretch.changes();
-                (stretch, flags, count - stretch.changes())
-            });
+            let tasks = window.ranked(&mut erased[range], count);
             crew.for_each(tasks, |(stretch, flags, first_rank)| {
                 stretch.flag_changes(flags);
                 // The rows go on the stack in the batch's order, which the parts do not keep.
@@ -49,6 +45,7 @@ pub fn erase(map: &Map, keys: &Keys, erased: &mut [u8]) -> Result<()> {
                 }
                 heap.push(first_rank, &rows[..count]);
             });
+            count += window.changes();
         }
         Ok(())
     })?;

@@ -239,13 +239,9 @@ fn find_present(slots: &impl SlotsMut, probe: &Probe) -> Result<Claim, Beyond> {
 }
 
 /// Flags the window's new keys, and numbers them from `count` on.
-fn rank(window: &Window, mut count: u32, flags: &mut [u8], winners: &mut [Winners]) {
-    let length = window.stretch_length;
-    let tasks = window.stretches.iter().zip(flags.chunks_mut(length)).map(|(stretch, flags)| {
-        count += stretch.changes();
-        (stretch, flags, count - stretch.changes())
-    });
-    window.crew.for_each(tasks.zip(winners.chunks_mut(length / 64)), |(task, winners)| {
+fn rank(window: &Window, count: u32, flags: &mut [u8], winners: &mut [Winners]) {
+    let tasks = window.ranked(flags, count).zip(winners.chunks_mut(window.stretch_length / 64));
+    window.crew.for_each(tasks, |(task, winners)| {
         let (stretch, flags, mut before) = task;
         stretch.flag_changes(flags);
         for (flags, winners) in flags.chunks(64).zip(winners) {

@@ -337,6 +337,25 @@ pub struct Window<'a> {
 }
 
 impl Window<'_> {
+    /// Each stretch with its share of `flags`, and the rank of its first change, from `rank` on.
+    pub fn ranked<'f>(
+        &self,
+        flags: &'f mut [u8],
+        mut rank: u32,
+    ) -> impl Iterator<Item = (&Stretch<'_>, &'f mut [u8], u32)> {
+        self.stretches.iter().zip(flags.chunks_mut(self.stretch_length)).map(
+            move |(stretch, flags)| {
+                rank += stretch.changes();
+                (stretch, flags, rank - stretch.changes())
+            },
+        )
+    }
+
+    /// How many keys have changed the table.
+    pub fn changes(&self) -> u32 {
+        self.stretches.iter().map(Stretch::changes).sum()
+    }
+
     /// Applies `action` to each lead. Returns the number of changes, unless it exceeds `limit` or
     /// the table has no room: then some leads are left `ABSENT`.
     pub fn serve(
@@ -351,15 +370,14 @@ impl Window<'_> {
                 stretch.serve_part(number, &mut part, owners, action);
             }
         });
-        let changes = || self.stretches.iter().map(Stretch::changes).sum::<u32>();
         for stretch in &self.stretches {
             for run in stretch.deferred().chunks(DEFERRED_RUN) {
-                if changes() > limit || !stretch.serve_deferred(run, table, owners, action) {
+                if self.changes() > limit || !stretch.serve_deferred(run, table, owners, action) {
                     return None;
                 }
             }
         }
-        Some(changes()).filter(|&changes| changes <= limit)
+        Some(self.changes()).filter(|&changes| changes <= limit)
     }
 
     /// Gives `row_of(number)` to the slots that one part's leads claimed. With no `number`, `part` is

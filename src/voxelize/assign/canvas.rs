@@ -4,6 +4,7 @@ use anyhow::{Result, bail, ensure};
 use bytemuck::Pod;
 use tch::Kind;
 
+use crate::cpu::whole;
 use crate::cuda::kernel_struct;
 use crate::points::{Real, ensure_length};
 use crate::voxelize::input::Input;
@@ -101,8 +102,6 @@ macro_rules! coordinates {
             /// It has no branch, so that a loop over points takes whole vectors.
             #[inline(always)]
             fn placing(canvas: &Canvas, axis: usize) -> impl Fn(Self) -> (i32, u32) {
-                /// Adding this leaves a whole number in the low bits.
-                const SHIFTER: f64 = (3u64 << 51) as f64;
                 let (low, high) = (Self::of(canvas.low[axis]), Self::of(canvas.high[axis]));
                 let (least, end) = if canvas.is_bounded { (low, high) } else { (Self::MIN, Self::INFINITY) };
                 let (size, last) = (Self::of(canvas.voxel_size[axis]), canvas.last[axis] as f64);
@@ -111,7 +110,7 @@ macro_rules! coordinates {
                     let voxel = ((value - low) / size).floor().widened();
                     let voxel = if voxel < last { voxel } else { last };
                     let fits = (voxel >= i32::MIN.into()) & (voxel <= i32::MAX.into());
-                    ((voxel + SHIFTER).to_bits() as i32, faults((least <= value) & (value < end), fits))
+                    (whole(voxel), faults((least <= value) & (value < end), fits))
                 }
             }
         }
